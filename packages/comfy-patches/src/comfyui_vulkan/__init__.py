@@ -1,0 +1,1 @@
+"""Runs ComfyUI on any GPU with a Vulkan driver."""

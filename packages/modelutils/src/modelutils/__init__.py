@@ -1,0 +1,1 @@
+"""Merges, extracts and resizes models and LoRAs in bounded memory."""

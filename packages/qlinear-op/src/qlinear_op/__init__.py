@@ -1,0 +1,1 @@
+"""Products with packed low-bit weights on the Vulkan device."""

@@ -1,0 +1,1 @@
+"""A PyTorch device on Vulkan, written in Python and GLSL."""
