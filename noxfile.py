@@ -1,0 +1,59 @@
+"""The project's checks. They run in the environment of scripts/env: `scripts/test -s NAME`."""
+
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "tests"]
+
+PACKAGES = sorted(manifest.parent for manifest in Path("packages").glob("*/pyproject.toml"))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check the style of all Python code."""
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the types of the source."""
+    session.run("mypy", *(package / "src" for package in PACKAGES), "scripts", "noxfile.py")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run all tests in two processes, or pytest with the arguments after `--`."""
+    if session.posargs:
+        session.run("pytest", *session.posargs)
+    else:
+        session.run("pytest", "-n", "2", "--dist", "loadfile", "--durations", "15", env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+def contract(session: nox.Session) -> None:
+    """Lint, then test modelutils against its contract for reading and writing models."""
+    lint(session)
+    session.run("pytest", "tests/modelutils", *session.posargs)
+
+
+@nox.session
+def opinfo(session: nox.Session) -> None:
+    """Compare the device with the CPU on all of PyTorch's operator samples."""
+    session.run("pytest", "tests/runtime/test_opinfo.py", *session.posargs, env={"OPINFO_ALL": "1"})
+
+
+@nox.session
+def amd(session: nox.Session) -> None:
+    """Compile the kernels for AMD cards, without one."""
+    session.run("python", "-m", "benchmarks.amd_compile", *session.posargs)
+
+
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Build a wheel of each package into dist/."""
+    shutil.rmtree("dist", ignore_errors=True)
+    session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", "dist", *PACKAGES)
