@@ -1,1 +1,24 @@
-"""A PyTorch device on Vulkan, written in Python and GLSL."""
+"""A PyTorch device on Vulkan. Importing this registers torch.device("vk") and torch.vk; Vulkan starts at first use."""
+
+from .backend import compatibility, devices, module, operators, private, statistics
+from .backend.profile import profile
+from .driver.adapter import Adapter
+from .driver.api import validation_messages
+from .driver.errors import DeviceLost, OutOfHostMemory, VulkanError, VulkanUnavailable
+from .driver.selection import adapters
+
+private.register_device(devices.NAME, module)
+compatibility.install()
+
+__all__ = [
+    "Adapter",
+    "DeviceLost",
+    "OutOfHostMemory",
+    "VulkanError",
+    "VulkanUnavailable",
+    "adapters",
+    "operators",
+    "profile",
+    "statistics",
+    "validation_messages",
+]

@@ -1,0 +1,1 @@
+"""The PyTorch side: tensors, the operator table, the CPU fallback and statistics."""

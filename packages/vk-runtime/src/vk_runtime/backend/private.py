@@ -1,0 +1,62 @@
+"""Every use of a name that PyTorch keeps private. Each has a test, which fails when PyTorch changes it."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils import _pytree, backend_registration
+
+Operator = torch._ops.OpOverload
+OperatorPacket = torch._ops.OpOverloadPacket
+
+from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
+map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
+leaves = _pytree.tree_leaves
+
+_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+def register_device(name: str, module: ModuleType) -> None:
+    backend_registration._setup_privateuseone_for_python_backend(name, module)
+
+
+def schema(operator: Operator) -> Any:
+    return operator._schema
+
+
+def is_composite(operator: Operator) -> bool:
+    """Whether PyTorch differentiates the operator by way of the others that it is written in."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+
+
+def is_dispatched(operator: Operator) -> bool:
+    """False for the overloads that exist only in TorchScript."""
+    return torch._C._dispatch_has_kernel(operator.name())
+
+
+def decompose(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    """Runs a composite operator's own C++ definition."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def below_autograd(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*args, **kwargs)
+
+
+def cpu_kernel(operator: Operator) -> Callable[..., Any]:
+    """The CPU's kernel, to be called on our tensors. Only for operators that touch no data."""
+    return functools.partial(operator._handle.redispatch_boxed, _CPU_KEYS)
+
+
+def copy_lazy_flags(source: torch.Tensor, target: torch.Tensor) -> None:
+    torch._C._set_conj(target, source.is_conj())
+    torch._C._set_neg(target, source.is_neg())
+
+
+def without_lazy_flags(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of the stored numbers of a tensor that is marked as conjugated or negated."""
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    return torch._neg_view(tensor) if tensor.is_neg() else tensor

@@ -1,0 +1,91 @@
+"""The operator table: how functions and planners become PyTorch's kernels for this device."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..kernels.core.view import Unsupported
+from . import private
+from .fallback import on_cpu
+from .planning import planned
+from .private import Operator
+
+aten = torch.ops.aten
+library = torch.library.Library("aten", "IMPL")
+OPERATORS: set[Operator] = set()
+"""Those with an implementation of ours."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def register(operator: Operator, function: Callable[..., Any]) -> None:
+    """The function takes the schema's arguments, less trailing defaults.
+
+    Where it raises Unsupported, a composite operator is decomposed, and any other runs on the CPU.
+    """
+    composite = private.is_composite(operator)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Unsupported as refusal:
+            reason = str(refusal)
+        return private.decompose(operator, *args, **kwargs) if composite else on_cpu(operator, args, kwargs, reason)
+
+    OPERATORS.add(operator)
+    library.impl(operator, kernel, "PrivateUse1")
+    if composite:
+        with warnings.catch_warnings(action="ignore"):  # that it replaces PyTorch's own
+            library.impl(operator, functools.partial(_differentiable, operator), "AutogradPrivateUse1")
+
+
+def _differentiable(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    """A composite has no derivative of its own, so it is taken whole only when no gradient is needed."""
+    if torch.is_grad_enabled() and any(
+        isinstance(value, Tensor) and value.requires_grad for value in private.leaves((args, kwargs))
+    ):
+        return private.decompose(operator, *args, **kwargs)
+    return private.below_autograd(operator, *args, **kwargs)
+
+
+def implements(*operators: Operator) -> Callable[[Function], Function]:
+    """Registers a function on tensors."""
+
+    def decorate(function: Function) -> Function:
+        for operator in operators:
+            register(operator, function)
+        return function
+
+    return decorate
+
+
+def plans(*operators: Operator, late_numbers: bool = False) -> Callable[[Function], Function]:
+    """Registers a planner."""
+
+    def decorate(planner: Function) -> Function:
+        implements(*operators)(planned(planner, late_numbers=late_numbers))
+        return planner
+
+    return decorate
+
+
+def with_out(operator: Operator, out_operator: Operator) -> None:
+    """Serves an `out=` overload by the functional one and a copy, which the queue fuses into it where it can."""
+    names = [parameter.name for parameter in private.schema(out_operator).arguments if parameter.is_out]
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        targets = [kwargs.pop(name) for name in names]
+        results = operator(*args, **kwargs)
+        for target, result in zip(targets, results if len(names) > 1 else [results], strict=True):
+            if not torch.can_cast(result.dtype, target.dtype):
+                raise RuntimeError(
+                    f"result type {result.dtype} can't be cast to the desired output type {target.dtype}"
+                )
+            (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
+        return tuple(targets) if len(names) > 1 else targets[0]
+
+    register(out_operator, function)

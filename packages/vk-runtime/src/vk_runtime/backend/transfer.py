@@ -1,0 +1,105 @@
+"""Copies between the host and the device, and within the device."""
+
+import torch
+from torch import Tensor
+
+from ..kernels.core.plan import Plan
+from ..kernels.core.storage import STORAGE
+from ..kernels.core.view import Unsupported, View, stride_order
+from . import devices, private, statistics, tensors
+from .planning import planned
+from .tensors import OFFSET_MASK, block_of, is_ours
+
+
+@planned
+def _assign(plan: Plan, target: View, source: View) -> View:
+    return plan.map(target, source)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.permute(stride_order(tensor.stride())).is_contiguous()
+
+
+def _is_transferable(tensor: Tensor) -> bool:
+    """Whether its elements are one run of bytes."""
+    return block_of(tensor).form.transposition is None and _is_dense(tensor)
+
+
+def _as_bytes(tensor: Tensor, like: Tensor) -> Tensor:
+    """A foreign tensor's bytes, in the order in which ours lie. A view, if its own order is the same."""
+    if not like.is_contiguous():
+        tensor = tensor.permute(stride_order(like.stride()))
+    tensor = tensor.detach().contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _upload(target: Tensor, source: Tensor) -> None:
+    """The two have one shape and dtype."""
+    block = block_of(target)
+    if not _is_transferable(target):
+        _upload(staged := tensors.empty(block.form.gpu, target.shape, target.dtype), source)
+        _assign(target, staged)
+        return
+    device, contents = block.form.gpu.device, _as_bytes(source, target)
+    with device.lock:
+        if device.commands.lost:
+            device.check()
+        for start, window in device.transfers.upload(block, target.data_ptr() & OFFSET_MASK, target.nbytes):
+            torch.frombuffer(window, dtype=torch.uint8).copy_(contents[start : start + len(window)])
+
+
+def download(source: Tensor) -> Tensor:
+    """A new CPU tensor, with the same strides if they have no gaps."""
+    strides = source.stride() if _is_dense(source) else torch.empty_like(source, device="meta").stride()
+    result = torch.empty_strided(source.shape, strides, dtype=source.dtype, device="cpu")
+    private.copy_lazy_flags(source, result)
+    if source.numel():
+        source, gpu = private.without_lazy_flags(source), block_of(source).form.gpu
+        if not _is_transferable(source):
+            source = _assign(tensors.empty(gpu, source.shape, source.dtype, strides), source)
+        contents = _as_bytes(private.without_lazy_flags(result), source)
+        with gpu.device.lock:
+            offset = source.data_ptr() & OFFSET_MASK
+            for start, window in gpu.device.transfers.download(block_of(source), offset, source.nbytes):
+                contents[start : start + len(window)] = torch.frombuffer(window, dtype=torch.uint8)
+            gpu.device.check()
+    return result
+
+
+def upload(source: Tensor, device: torch.device) -> Tensor:
+    """A new tensor on the device, with the same strides if they have no gaps."""
+    strides = torch.empty_like(source, device="meta").stride()
+    return copy(tensors.empty(devices.gpu(device), source.shape, source.dtype, strides), source)
+
+
+def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """Tensor.copy_. It reads a CPU source before it returns, and fills a CPU target, whatever `non_blocking` says."""
+    if not isinstance(source, Tensor):
+        source = torch.tensor(source, dtype=target.dtype, device="cpu")
+    if not is_ours(target):
+        return target.copy_(download(source))
+    if target.shape != source.shape:
+        source = source.expand(target.shape)
+    if not target.numel():
+        return target
+    if any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)):
+        raise RuntimeError("unsupported operation: more than one element of the written-to tensor refers to one place.")
+    if target.is_conj() or target.is_neg():
+        source = source.conj() if target.is_conj() else source
+        copy(private.without_lazy_flags(target), -source if target.is_neg() else source)
+        return target
+    lazy = source.is_conj() or source.is_neg()
+    if source.device == target.device and not lazy:
+        shared = source.untyped_storage() is target.untyped_storage()
+        try:
+            # Threads run in no order, so a source that may overlap its target is set aside first.
+            return _assign(target, _assign(torch.empty_like(source), source) if shared else source)
+        except Unsupported as reason:
+            statistics.fell_back("aten::copy_", str(reason))
+    source = (download(source) if is_ours(source) else source).resolve_conj().resolve_neg()
+    # The narrower of the two dtypes crosses the bus.
+    widens = source.itemsize < target.itemsize and source.dtype in STORAGE and target.dtype in STORAGE
+    if widens and "elementwise" not in block_of(target).form.gpu.disabled:
+        return _assign(target, upload(source, target.device))
+    _upload(target, source.to(target.dtype))
+    return target

@@ -1,0 +1,1 @@
+"""Vulkan alone: adapters, memory, the queue and the compiler. Nothing here imports torch."""

@@ -1,0 +1,175 @@
+"""The queue: launches wait here for fusion and for their pipelines, then receive memory and are recorded."""
+
+import itertools
+import struct
+from collections import Counter, deque
+
+from .commands import Commands
+from .errors import OutOfDeviceMemory, OutOfHostMemory, VulkanError
+from .launch import Copy, Launch, Step
+from .memory import Block, Pool, Span
+from .programs import Programs
+
+_LOOKAHEAD = 24  # launches kept back, by when Python has freed most intermediates
+_BURST = 16
+_REACH = 16  # how far from a producer its consumer may stand
+_MOST_UNCOMPILED = 4096  # how far Python may run ahead of the compiler, finding more kernels for its other threads
+
+
+class Queue:
+    """Not thread-safe: callers hold the device's lock."""
+
+    def __init__(self, commands: Commands, programs: Programs, vram: Pool, host: Pool) -> None:
+        self._commands, self._programs, self._vram, self._host = commands, programs, vram, host
+        self._pending: deque[Launch] = deque()
+        self._decided: deque[Launch] = deque()
+        self._number = 0
+        self.fusing = True
+        self.launched: Counter[str] = Counter()
+        self.spilled = 0
+
+    def push(self, step: Step, blocks: list[Block], offsets: list[int]) -> None:
+        self._number = number = self._number + 1
+        for block in blocks:
+            block.last_use = number
+        self._pending.append(Launch(step, blocks, offsets, number))
+        if len(self._pending) >= _LOOKAHEAD + _BURST:
+            self._advance(keep=_LOOKAHEAD)
+            self._commands.keep_busy()
+
+    def flush(self) -> None:
+        """Records and submits everything."""
+        self._advance(keep=0)
+        self._commands.submit()
+
+    def is_queued(self, block: Block) -> bool:
+        """Whether a launch that is not yet recorded may touch the block."""
+        return block.last_use > 0 and bool(self._pending or self._decided)
+
+    def promised(self) -> int:
+        """The most memory that queued launches can still claim."""
+        launches = itertools.chain(self._decided, self._pending)
+        return sum(
+            block.nbytes for block in {block for launch in launches for block in launch.blocks if not block.span}
+        )
+
+    def bind(self, block: Block) -> Span:
+        """Gives a block its memory: VRAM or, failing that, the host's."""
+        try:
+            span = self._vram.allocate(block.nbytes)
+        except OutOfDeviceMemory:
+            try:
+                span = self._host.allocate(block.nbytes)
+            except OutOfDeviceMemory as error:
+                raise OutOfHostMemory(
+                    f"Neither VRAM nor host memory holds {block.nbytes} more bytes. {error}"
+                ) from None
+            self.spilled += block.nbytes
+        block.span = span
+        if block.contents is not None:
+            self._commands.write(span, block.contents)
+        return span
+
+    def prepare(self, step: Step) -> None:
+        """Starts to compile a step."""
+        code = step.code()
+        step.shader, step.constants = code.shader, code.constants
+        step.overflow = Block(len(code.overflow), contents=code.overflow) if code.overflow else None
+        step.packer = struct.Struct(f"<{step.slots + bool(code.overflow)}QI{len(code.constants)}s")
+        step.compilation = self._programs.request(code.shader)
+
+    def abandon(self, error: Exception) -> None:
+        """Drops all queued work, and marks what it would have written so that nobody reads garbage."""
+        for launch in itertools.chain(self._decided, self._pending):
+            for block in launch.blocks[-launch.step.writes :]:
+                block.form = type(error)(*error.args)
+        self._decided.clear()
+        self._pending.clear()
+
+    def _advance(self, keep: int) -> None:
+        pending, decided = self._pending, self._decided
+        try:
+            while len(pending) > keep:
+                launch = pending[0]
+                step = launch.step
+                if not (step.producer and self.fusing and self._merge(launch)):
+                    if not step.ready and step.compilation is None:
+                        self.prepare(step)
+                    decided.append(launch)
+                pending.popleft()
+            while decided:
+                launch = decided[0]
+                if not launch.step.ready and not self._await(launch.step, keep == 0 or len(decided) > _MOST_UNCOMPILED):
+                    return
+                self._record(launch)
+                decided.popleft()
+        except VulkanError as error:
+            self.abandon(error)
+            raise
+
+    def _await(self, step: Step, must: bool) -> bool:
+        assert step.compilation is not None
+        if not step.compilation.done():
+            if not must:
+                return False
+            self._commands.submit()
+        try:
+            step.pipeline = step.compilation.result()
+        except VulkanError as error:
+            failure = type(error)(f"{step.label}: {error}")
+            failure.kind = step.kind
+            raise failure from None
+        step.ready = True
+        return True
+
+    def _merge(self, producer: Launch) -> bool:
+        """Moves a launch into the pointwise one that alone reads its result. Tells whether it is gone."""
+        result = producer.blocks[-1]
+        if result.last_use == producer.number:
+            return producer.step.pointwise and not result.alive
+        inputs = producer.blocks[:-1]
+        for consumer in itertools.islice(self._pending, 1, _REACH):
+            blocks, step = consumer.blocks, consumer.step
+            if blocks[-1] in inputs or (step.writes > 1 and any(block in inputs for block in blocks[-step.writes :])):
+                return False
+            if result in blocks:
+                break
+        else:
+            return False
+        if not step.pointwise or (blocks[-1] is not result and (result.alive or result.last_use != consumer.number)):
+            return False
+        slots = tuple([slot for slot, block in enumerate(blocks) if block is result])
+        for slot in slots:
+            if consumer.offsets[slot] != producer.offsets[-1]:
+                return False
+        if (fusion := producer.step.fuse(step, slots)) is None:
+            return False
+        consumer.step, kept = fusion
+        consumer.blocks = inputs + [blocks[slot] for slot in kept]
+        consumer.offsets = producer.offsets[:-1] + [consumer.offsets[slot] for slot in kept]
+        return True
+
+    def _record(self, launch: Launch) -> None:
+        step, commands = launch.step, self._commands
+        spans = [block.span or self.bind(block) for block in launch.blocks]
+        addresses = [span.address + offset for span, offset in zip(spans, launch.offsets)]  # noqa: B905
+        targets = spans[-step.writes :]
+        if step.overflow:
+            spans.append(step.overflow.span or self.bind(step.overflow))
+            addresses.append(spans[-1].address)
+
+        epoch = commands.epoch
+        for span in spans:
+            if span.written == epoch or (span.read == epoch and span in targets):
+                commands.barrier()
+                break
+        if isinstance(step, Copy):
+            commands.copy(step, spans[0], launch.offsets[0], spans[1], launch.offsets[1], step.nbytes)
+        else:
+            commands.dispatch(step, addresses)
+            self.launched[step.kind] += 1
+        epoch = commands.epoch
+        for span in spans:
+            span.read = epoch
+        for span in targets:
+            span.written = epoch

@@ -1,0 +1,38 @@
+"""Everything that we know of particular vendors and drivers. No other file may ask who made a GPU."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .adapter import Adapter
+
+_INTEL = 0x8086
+NO_MATRIX: Mapping[str, Any] = {"matrix_shape": None, "bf16_matrix": False}
+
+
+@dataclass(frozen=True)
+class Quirk:
+    applies: Callable[[Adapter], bool]
+    sets: Mapping[str, Any]
+    because: str
+
+
+QUIRKS = [
+    Quirk(
+        applies=lambda adapter: adapter.driver in ("amd", "amdvlk") and not adapter.bf16_matrix,
+        sets=NO_MATRIX,
+        because="the driver lists cooperative matrices on cards that only emulate them; bf16 marks real matrix units",
+    ),
+    Quirk(
+        applies=lambda adapter: adapter.vendor_id == _INTEL and adapter.matrix_shape == (8, 8, 16),
+        sets=NO_MATRIX,
+        because="cooperative matrices are slower than plain arithmetic on the first generation of Arc",
+    ),
+]
+
+
+def apply_quirks(adapter: Adapter) -> Adapter:
+    for quirk in QUIRKS:
+        if quirk.applies(adapter):
+            adapter = replace(adapter, **quirk.sets)
+    return adapter

@@ -1,0 +1,7 @@
+// A map alone. Each thread computes WIDTH consecutive elements.
+
+void main() {
+    uint position = (group * THREADS + thread) * WIDTH;
+    RESULT nothing[WIDTH];
+    if (position < args.count) emit(position, nothing);
+}

@@ -1,0 +1,43 @@
+"""Joins a kernel's GLSL files and definitions into one text."""
+
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from ...driver.adapter import Adapter
+from .storage import e4m3_overflow
+
+Define = str | int | Path
+"""A path names a file that the kernel brings in with `#include NAME`."""
+
+_INCLUDE = re.compile(r'^[ \t]*#include (?:"(.+)"|(\w+))$', re.MULTILINE)
+_PRELUDE = Path(__file__).with_name("prelude.glsl")
+
+
+@functools.cache
+def _expand(file: Path, named: tuple[tuple[str, Path], ...]) -> str:
+    def included(match: re.Match[str]) -> str:
+        target = file.parent / match[1] if match[1] else dict(named).get(match[2])
+        return _expand(target, named) if target else ""
+
+    return _INCLUDE.sub(included, file.read_text(encoding="utf-8"))
+
+
+def assemble(file: Path, defines: Mapping[str, Define], adapter: Adapter) -> str:
+    """The definitions, the prelude and the kernel."""
+    everything: dict[str, Define] = {
+        "FP16_ARITHMETIC": adapter.fp16_arithmetic,
+        "FP16_ROUNDING": adapter.fp16_rounding,
+        "FP16_SUBNORMALS": adapter.fp16_subnormals,
+        "KEEPS_NON_FINITE": adapter.keeps_non_finite,
+        "E4M3_OVERFLOW": e4m3_overflow(),
+        **defines,
+    }
+    named = tuple((name, value) for name, value in everything.items() if isinstance(value, Path))
+    lines = [
+        f"#define {name} {int(value) if isinstance(value, bool) else value}"
+        for name, value in everything.items()
+        if not isinstance(value, Path)
+    ]
+    return "\n".join(["#version 460", *lines, _expand(_PRELUDE, named), _expand(file, named)])
