@@ -1,0 +1,5 @@
+import sys
+
+from modelutils.cli import main
+
+sys.exit(main())

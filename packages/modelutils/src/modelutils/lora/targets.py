@@ -1,0 +1,213 @@
+"""Works out which weight each patch means, however its root is spelt, with or without the model at hand."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from modelutils.errors import ModelUtilsError
+from modelutils.lora import alpha
+from modelutils.lora.diffusers import Place, is_unet_block, squash, translations
+from modelutils.lora.keys import Lora, Patch, Shape, flat
+from modelutils.lora.layout import CLIPS, DIFFUSION, HUNYUAN, OTHER_TEXT, Layout, Parameter, Target, rewrite
+from modelutils.maths import deltas
+from modelutils.maths.slabs import LowRank, Matrix, dense, fit
+from modelutils.storage.source import Tensors
+
+_TEXT_ROOT = re.compile(
+    r"(?:lora_(?:prior_)?te(?P<kohya>\d?)_|text_encoder(?:_(?P<diffusers>\d))?\."
+    r"|text_encoders\.(?:(?P<encoder>\w+?)\.)?transformer\.)(?P<layer>.*)",
+    re.DOTALL,
+)
+_PLAIN_PREFIX = r"(?:unet\.)?(?:base_model\.model\.)?"
+_DIFFUSION_PREFIX = re.compile(
+    rf"lora_(?:prior_)?unet_|lora_transformer_|lycoris_|(?:model\.)?diffusion_model\.|transformer\.|{_PLAIN_PREFIX}"
+)
+_KOHYA_BLOCKS = re.compile(rf"{_PLAIN_PREFIX}((input|output|double|single|joint)_blocks|middle_block)\.")
+
+
+@dataclass(frozen=True)
+class Member:
+    """A patch of one of the inputs, and where it goes."""
+
+    input: int
+    patch: Patch
+    target: Target
+    root: str  # a spelling of the patch's own root that ComfyUI loads
+    start: int | None = None  # first row, if it covers only part of the target
+    swapped: bool = False
+    parameter: Parameter | None = None  # in the base model
+
+    @property
+    def in_text_encoder(self) -> bool:
+        return self.target[0] != DIFFUSION
+
+    @property
+    def whole(self) -> bool:
+        return self.start is None and not self.swapped
+
+    @property
+    def best_root(self) -> str:
+        """The base model's own name for the layer, if the patch can go by it."""
+        return self.parameter.root if self.parameter and self.whole else self.root
+
+    @property
+    def names(self) -> list[str]:
+        """What a rule may call it."""
+        in_model = [self.parameter.root, self.parameter.key] if self.parameter else []
+        return [self.patch.root, *self.target[:2], *in_model]
+
+    @property
+    def keys(self) -> list[str]:
+        return [ref.key for ref in self.patch.parts.values()]
+
+    def require_fit(self, shape: Shape, owner: str) -> None:
+        """Raises unless the patch fits a weight of this shape."""
+        (rows, *columns), (room, *expected) = flat(self.patch.shape), flat(shape)
+        fits = rows == room if self.start is None else self.start + rows <= room
+        if self.patch.grows and self.whole and len(shape) == len(self.patch.shape):
+            fits = all(old <= new for old, new in zip(shape, self.patch.shape, strict=True))
+            fits, columns = fits and shape[2:] == self.patch.shape[2:], expected
+        magnitude = self.patch.parts.get("dora_scale")
+        if magnitude and magnitude.spec.shape[0] != rows:
+            fits = fits and shape[1:2] == (magnitude.spec.numel,)
+        if not fits or columns != expected:
+            raise ModelUtilsError(
+                f"{self.patch.name} in {self.patch.source.name} has shape {list(self.patch.shape)}, which does not "
+                f"fit {list(shape)} in {owner}; they were made for different models"
+            )
+
+    def delta(self, tensors: Tensors, strength: float) -> Matrix:
+        """Its change to its own rows of the target."""
+        change = alpha.delta(self.patch, tensors, strength)
+        if not self.swapped:
+            return change
+        if isinstance(change, LowRank):
+            return LowRank(change.up.roll(len(change.up) // 2, 0), change.down)
+        return change.roll(len(change) // 2, 0)
+
+    def spread(self, tensors: Tensors, strength: float, shape: Shape) -> Matrix:
+        """Its change to the whole of a target of this shape."""
+        change, (rows, *columns) = self.delta(tensors, strength), flat(shape)
+
+        def placed(part: Tensor, *width: int) -> Tensor:
+            above = [part.new_zeros(self.start, *part.shape[1:])] if self.start else []
+            return fit(torch.cat([*above, part]) if above else part, (rows, *width))
+
+        if isinstance(change, LowRank):
+            return LowRank(placed(change.up, len(change.down)), fit(change.down, (len(change.down), *columns)))
+        return placed(change, *columns)
+
+    def apply(self, weight: Tensor, tensors: Tensors, strength: float) -> None:
+        """Patches an fp32 weight in place, as ComfyUI's LoRA loader does. It must have grown already, if it is to."""
+        if self.start is not None or self.patch.grows:
+            weight = weight[self.start or 0 :][: self.patch.shape[0]]
+        if self.patch.grows:
+            weight = weight[:, : self.patch.shape[1]]
+        magnitude = self.patch.parts.get("dora_scale")
+        change = self.delta(tensors, 1.0 if magnitude or self.patch.kind == "set" else strength)
+        if magnitude:
+            weight.lerp_(deltas.dora(weight, dense(change).reshape(weight.shape), tensors[magnitude].float()), strength)
+        elif self.patch.kind == "set":
+            weight.copy_(dense(change).reshape(weight.shape))
+        elif isinstance(change, LowRank) and weight.ndim > 1 and weight.is_contiguous():
+            weight.flatten(1).addmm_(change.up, change.down)
+        else:
+            weight += dense(change).reshape(weight.shape)
+
+
+def locate(loras: Sequence[Lora], layout: Layout | None = None) -> list[Member]:
+    """Every patch of every input, in order. Patches that mean one weight get one target.
+
+    A name is looked up in the base model. Failing that, a Diffusers name takes ComfyUI's name for the layer if
+    another patch uses it, and otherwise stands for itself.
+    """
+    index, depth = (layout.index, layout.resnets_per_level) if layout else ({}, 2)
+    readings = []
+    for number, lora in enumerate(loras):
+        traits = _Traits.of(lora, layout)
+        readings += [list(_readings(number, patch, traits, depth)) for patch in lora.patches]
+    spelt_out = {literal.target for literal, *_ in readings}
+    members = []
+    for literal, *others in readings:
+        if found := next((member for member in (literal, *others) if member.target in index), None):
+            members.append(replace(found, parameter=index[found.target], target=index[found.target].target))
+        else:
+            members.append(next((other for other in others if other.target in spelt_out), literal))
+    return members
+
+
+def by_target(members: Sequence[Member]) -> dict[Target, list[Member]]:
+    groups: dict[Target, list[Member]] = defaultdict(list)
+    for member in members:
+        for other in groups[member.target]:
+            if (other.input, other.start, other.patch.shape[:1]) == (
+                member.input,
+                member.start,
+                member.patch.shape[:1],
+            ):
+                raise ModelUtilsError(
+                    f"{member.patch.source.name} patches one layer under two names, {other.patch.name} and "
+                    f"{member.patch.name}; discard one of them"
+                )
+        groups[member.target].append(member)
+    return groups
+
+
+@dataclass(frozen=True)
+class _Traits:
+    """What the rest of a file tells about any one of its roots."""
+
+    first_encoder: tuple[str, ...]  # what `lora_te_` and the like may mean
+    takes_kohya_roots: bool  # ComfyUI loads every layer of this family as `lora_unet_...`
+
+    @staticmethod
+    def of(lora: Lora, layout: Layout | None) -> "_Traits":
+        roots = [patch.root for patch in lora.patches]
+        two = any(root.startswith(("lora_te2_text", "text_encoder_2.text", "text_encoders.clip_g.")) for root in roots)
+        lone_g = not two and not (layout and "clip_l" in layout.components)
+        kohya = any(_KOHYA_BLOCKS.match(root) or is_unet_block(_diffusion_layer(root)) for root in roots)
+        return _Traits(("clip_l", "clip_h", "clip_g") if lone_g else ("clip_l", "clip_h"), kohya)
+
+
+def _diffusion_layer(root: str) -> str:
+    layer = squash(_DIFFUSION_PREFIX.sub("", root, count=1))
+    return re.sub(r"processor_(to_[qkv]|to_out)$", lambda found: found[1] + "_0" * (found[1] == "to_out"), layer)
+
+
+def _readings(number: int, patch: Patch, traits: _Traits, depth: int) -> Iterator[Member]:
+    """The literal reading of a root, then the others that it may have."""
+
+    def member(component: str, place: Place, root: str) -> Member:
+        start = None if place.start is None else round(place.start * flat(patch.shape)[0])
+        return Member(number, patch, (component, place.layer, patch.bias), root, start, place.swapped)
+
+    root = patch.root
+    if text := _TEXT_ROOT.fullmatch(root):
+        layer = squash(text["layer"])
+        components: Sequence[str] = [OTHER_TEXT]
+        if text["encoder"] in CLIPS:
+            components = [text["encoder"]]
+        elif layer.startswith(("text_model_", "text_projection")) and not text["encoder"]:
+            components = ["clip_g"] if "2" in (text["kohya"], text["diffusers"]) else traits.first_encoder
+        elif root.startswith(("text_encoder.", "text_encoder_")):
+            root = f"text_encoders.transformer.{text['layer']}"
+        if components == [OTHER_TEXT] and layer.startswith("layers_"):
+            layer = f"model_{layer}"
+        yield from (member(component, Place(layer), root) for component in components)
+        return
+    layer = _diffusion_layer(root)
+    prefix = root.removesuffix(_DIFFUSION_PREFIX.sub("", root, count=1))
+    if traits.takes_kohya_roots and re.fullmatch(_PLAIN_PREFIX, prefix) and not layer.endswith("linear1_qkv"):
+        root = f"lora_unet_{layer}"
+    elif prefix == "base_model.model." and "transformer_blocks_" in layer:
+        root = f"transformer.{root.removeprefix(prefix)}"
+    elif prefix == "model.diffusion_model.":
+        root = root.removeprefix("model.")
+    places = [Place(layer), *translations(layer, depth, patch.shape), Place(f"decoder_{layer}")]  # the last: ACE-Step
+    if (renamed := squash(rewrite(layer, HUNYUAN))) != layer:
+        places.append(Place(renamed))
+    yield from (member(DIFFUSION, place, root) for place in places)

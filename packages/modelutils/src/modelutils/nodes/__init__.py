@@ -1,0 +1,5 @@
+"""The ComfyUI nodes. This folder is a node pack as it stands: link or copy it into `custom_nodes`."""
+
+from modelutils.nodes.extension import comfy_entrypoint
+
+__all__ = ["comfy_entrypoint"]

@@ -1,0 +1,1 @@
+"""Safetensors files: checking, streaming, writing and low-bit storage. Only `pipeline` drives these."""
