@@ -65,7 +65,7 @@ def rounded(value: Expression, dtype: torch.dtype) -> Expression:
     stored = storage(dtype)
     if NATURAL_DTYPE[stored.arithmetic] == dtype:
         return convert(value, stored.arithmetic)
-    return formula(f"decode_{stored.name}(encode_{stored.name}(x))", stored.arithmetic, x=value)
+    return formula(f"decode_{stored.name}(opaque(encode_{stored.name}(x)))", stored.arithmetic, x=value)
 
 
 def walk(root: Expression, seen: set[Expression] | None = None) -> Iterator[Expression]:

@@ -20,6 +20,9 @@ uint narrow(float x, uint mantissa, uint bias) {
     return bits < 128 - bias << 23 ? floatBitsToUint(sum) - magic : normal;
 }
 
+// Drivers drop a conversion that is undone at once, rounding and all. They cannot know that every grid is flat.
+uvec2 opaque(uvec2 bits) { return uvec2(bits.x | gl_WorkGroupID.y, bits.y); }
+
 vec2 unpack_f16(uint pair) { return unpackHalf2x16(pair); }
 vec2 unpack_bf16(uint pair) { return uintBitsToFloat(uvec2(pair << 16, pair & 0xffff0000u)); }
 
