@@ -21,7 +21,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Check the types of the source."""
-    session.run("mypy", *(package / "src" for package in PACKAGES), "scripts", "noxfile.py")
+    session.run("mypy", *(package / "src" for package in PACKAGES), "scripts", "nix", "noxfile.py")
 
 
 @nox.session
@@ -37,6 +37,8 @@ def tests(session: nox.Session) -> None:
 def contract(session: nox.Session) -> None:
     """Lint, then test modelutils against its contract for reading and writing models."""
     lint(session)
+    session.run("python", "-m", "compileall", "-q", "packages/modelutils/src")
+    session.run("git", "diff", "--check", "HEAD", external=True)
     session.run("pytest", "tests/modelutils", *session.posargs)
 
 

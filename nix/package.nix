@@ -1,0 +1,119 @@
+# The comfyui-vulkan command, and its siblings in passthru.
+{
+  lib,
+  stdenv,
+  callPackage,
+  fetchFromGitHub,
+  runCommand,
+  writeShellScriptBin,
+  gitMinimal,
+  glib,
+  libglvnd,
+  libx11,
+  libxcb,
+  libxext,
+  mesa,
+  python3,
+  shaderc,
+  vulkan-validation-layers,
+  zlib,
+  vulkanSupport ? true,
+  extraPythonPackages ? _: [ ],
+  withTestTools ? false,
+}:
+let
+  pin = (lib.importTOML ../pins.toml).comfyui;
+  python = callPackage ./python.nix { inherit python3 vulkanSupport; };
+  inherit (python.pkgs.comfyui-vulkan) version meta;
+
+  testTools =
+    ps:
+    [
+      ps.hypothesis
+      ps.pytest
+      ps.pytest-xdist
+    ]
+    ++ lib.concatMap (package: package.optional-dependencies.test) [
+      ps.comfyui-vulkan
+      ps.comfyui-vulkan-modelutils
+      ps.comfyui-vulkan-qlinear
+      ps.comfyui-vulkan-runtime
+    ];
+
+  # Only ComfyUI's GLSL node needs comfy-angle, which older revisions of nixpkgs lack.
+  required = ps: lib.filter (name: name != "comfy-angle" || ps ? comfy-angle);
+  pythonEnv = python.withPackages (
+    ps:
+    [ ps.comfyui-vulkan ]
+    ++ lib.attrVals (required ps (lib.importTOML ./requirements.toml).comfyui) ps
+    ++ lib.optionals withTestTools (testTools ps)
+    ++ extraPythonPackages ps
+  );
+
+  source = fetchFromGitHub {
+    owner = "Comfy-Org";
+    repo = "ComfyUI";
+    inherit (pin) rev;
+    hash = pin.narHash;
+  };
+  comfyui = runCommand "comfyui-${pin.version}" { } ''
+    cp -r --no-preserve=mode ${source} $out
+    ${python3.interpreter} -m compileall -q --invalidation-mode unchecked-hash $out
+  '';
+
+  # Renamed, so that enter.py can turn off the host's copies of the same drivers by their file names.
+  drivers = runCommand "comfyui-vulkan-drivers" { } ''
+    mkdir $out
+    for driver in radeon intel lvp; do
+      cp ${mesa}/share/vulkan/icd.d/"$driver"_icd*.json $out/pinned_$driver.json
+    done
+  '';
+
+  # What NVIDIA's driver and the wheels of custom nodes expect every system to have.
+  libraries = lib.makeLibraryPath [
+    stdenv.cc.cc
+    glib
+    libglvnd
+    libx11
+    libxcb
+    libxext
+    zlib
+  ];
+
+  settings = ''
+    export COMFYUI_PATH=''${COMFYUI_PATH:-${comfyui}}
+    export VKRT_SHADERC=''${VKRT_SHADERC:-${lib.getLib shaderc}/lib/libshaderc_shared.so}
+    export LD_LIBRARY_PATH=${libraries}''${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    export PATH=${gitMinimal}/bin''${PATH:+:$PATH}
+    export PYTHONDONTWRITEBYTECODE=1
+  ''
+  + lib.optionalString withTestTools ''
+    export VK_ADD_LAYER_PATH=${vulkan-validation-layers}/share/vulkan/explicit_layer.d
+  '';
+
+  command =
+    name: arguments:
+    writeShellScriptBin name ''
+      ${settings}
+      exec ${pythonEnv.interpreter} -P ${./enter.py} ${drivers} ${pythonEnv}/bin/${arguments} "$@"
+    '';
+in
+(command "comfyui-vulkan" "python -P -m comfyui_vulkan.launcher").overrideAttrs {
+  name = "comfyui-vulkan-${version}";
+  passthru = {
+    inherit
+      comfyui
+      drivers
+      python
+      version
+      ;
+    interpreter = command "python" "python";
+    doctor = command "comfyui-vulkan-doctor" "python -P -m comfyui_vulkan";
+    modelutils = command "modelutils" "modelutils";
+  };
+  meta = {
+    inherit (meta) description license;
+    mainProgram = "comfyui-vulkan";
+    platforms = lib.platforms.linux;
+  };
+}
