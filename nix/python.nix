@@ -64,7 +64,7 @@ let
       # Nothing else about it is changed, so it equals nixpkgs' torchWithVulkan and may come from the binary cache.
       torch = prev.torch.override { vulkanSupport = true; };
       # These use torch in their tests alone, so the cached builds serve.
-      inherit (python3.pkgs) einops safetensors;
+      inherit (python3.pkgs) einops kornia-rs safetensors;
     }
     # These are rebuilt on the user's machine, where their long and partly flaky tests would only get in the way.
     // lib.genAttrs [ "torchaudio" "torchcodec" "torchsde" "torchvision" ] (

@@ -47,6 +47,8 @@ def variables() -> dict[str, str]:
         "COMFYUI_PATH": str(COMFYUI),
         "VKRT_SHADERC": str(NATIVE / "lib/libshaderc.so"),
         **inherited,
+        # Set-up compiles nothing, so without a cache every start would compile PyTorch's modules again.
+        "PYTHONDONTWRITEBYTECODE": "",
         "VIRTUAL_ENV": str(VENV),
         "PATH": search_path(str(VENV / "bin"), inherited.get("PATH", os.defpath)),
         "LD_LIBRARY_PATH": search_path(*library_folders(), inherited.get("LD_LIBRARY_PATH", "")),
