@@ -1,5 +1,10 @@
 """Importing this registers every operator."""
 
-from . import attention, convolution, layout, norm, pointwise, product, random, storage
+import importlib
+import pkgutil
 
-__all__ = ["attention", "convolution", "layout", "norm", "pointwise", "product", "random", "storage"]
+from .overloads import derive_forms
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+derive_forms()

@@ -1,0 +1,1 @@
+"""Kernels that combine the elements along dimensions: reductions, cumulative sums and sorting."""

@@ -1,0 +1,51 @@
+// Combines TERM(x) over `steps` elements for each of `count` outputs, in `parts` partial results.
+//
+// A workgroup is a tile of `lanes` threads along the steps by THREADS / lanes outputs. Neighbouring threads read
+// neighbouring memory: the source is [count, steps], or [steps, count] if ACROSS, where each thread then
+// keeps WIDTH outputs.
+
+const uint KEPT = ACROSS != 0 ? WIDTH : 1, TAKEN = WIDTH / KEPT;
+shared Total totals[KEPT][THREADS];
+
+void read_terms(uint target, uint step, out Total terms[WIDTH]) {
+    Source values[WIDTH];
+    read_source(ACROSS != 0 ? step * args.count + target : target * args.steps + step, values);
+    UNROLLED(i, WIDTH) {
+        Operand x = TO_OPERAND(values[i]);
+#if CENTRED
+        Operand centre = TO_OPERAND(read_centre(target + i % KEPT));
+#endif
+#if NUMBERED
+        terms[i] = TERM ? int(step + i % TAKEN) : 0x7fffffff;
+#else
+        terms[i] = TO_TOTAL(TERM);
+#endif
+    }
+}
+
+Total combined(Total a, Total b) { return COMBINE; }
+
+void main() {
+    uint lanes = 1u << args.lane_bits, columns = THREADS >> args.lane_bits, spacing = ACROSS != 0 ? columns : 1;
+    uint lane = ACROSS != 0 ? thread >> findLSB(columns) : thread & lanes - 1;
+    uint column = ACROSS != 0 ? thread & columns - 1 : thread >> args.lane_bits;
+    uint tile = group, part = peel(tile, args.parts), target = (tile * columns + column) * KEPT;
+
+    Total total[WIDTH], terms[WIDTH];
+    UNROLLED(i, WIDTH) total[i] = IDENTITY;
+    uint end = target < args.count ? min((part + 1) * args.share, args.steps) : 0;
+    for (uint step = part * args.share + lane * TAKEN; step < end; step += lanes * TAKEN) {
+        read_terms(target, step, terms);
+        UNROLLED(i, WIDTH) total[i] = combined(total[i], terms[i]);
+    }
+    UNROLLED(i, TAKEN - 1) total[0] = combined(total[0], total[i + 1]);
+
+    for (uint active_lanes = lanes / 2; active_lanes != 0; active_lanes /= 2) {
+        if (lane >= active_lanes && lane < 2 * active_lanes) UNROLLED(i, KEPT) totals[i][thread] = total[i];
+        barrier();
+        if (lane < active_lanes) {
+            UNROLLED(i, KEPT) total[i] = combined(total[i], totals[i][thread + active_lanes * spacing]);
+        }
+    }
+    if (lane == 0 && target < args.count) UNROLLED(i, KEPT) write_totals(part * args.count + target + i, total[i]);
+}
