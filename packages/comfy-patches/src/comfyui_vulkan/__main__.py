@@ -1,0 +1,3 @@
+from comfyui_vulkan.doctor import main
+
+raise SystemExit(main())

@@ -1,0 +1,138 @@
+"""No black pictures: a pass that overflows fp16 is computed again in a wider type, which the model then keeps."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from comfyui_vulkan.log import log
+from comfyui_vulkan.patching import Editor
+from comfyui_vulkan.session import Session
+
+# Reading a step's result drains the GPU's queue, which costs a millisecond or two.
+SECONDS_BETWEEN_CHECKS = 1.0
+
+
+class NotFinite(ArithmeticError):
+    """A model returned inf or NaN."""
+
+
+def guard_sampling(samplers: ModuleType, edit: Editor) -> None:
+    """A latent never recovers from inf or NaN, so not every step needs checking. Sampling restarts from its seed."""
+    edit.expect(samplers, "CFGGuider")
+    edit.expect(samplers.comfy.model_patcher.ModelPatcher, "set_model_compute_dtype", "get_model_object")
+
+    @edit.wrap(samplers.CFGGuider)
+    def sample(
+        original: Any,
+        self: Any,
+        noise: Any,
+        latent_image: Any,
+        sampler: Any,
+        sigmas: torch.Tensor,
+        denoise_mask: Any = None,
+        callback: Callable[..., Any] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        random_state = torch.get_rng_state()
+
+        def run() -> Any:
+            torch.set_rng_state(random_state)
+            return original(
+                self, noise, latent_image, sampler, sigmas, denoise_mask, _checking(callback), *args, **kwargs
+            )
+
+        def widen() -> torch.dtype | None:
+            patcher = self.model_patcher
+            if (patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()) != torch.float16:
+                return None
+            dtype = _wider(patcher.model.model_config.supported_inference_dtypes)
+            patcher.set_model_compute_dtype(dtype)
+            return dtype
+
+        return _finite_result(run, widen, latent_image, _describe("diffusion model", self.model_patcher), edit.session)
+
+
+def guard_vae(sd: ModuleType, edit: Editor) -> None:
+    management = sd.model_management
+
+    def widen(vae: Any) -> torch.dtype | None:
+        if vae.vae_dtype != torch.float16:
+            return None
+        others = [loaded for loaded in management.current_loaded_models if loaded.model is not vae.patcher]
+        management.free_memory(float("inf"), vae.device, others)
+        vae.vae_dtype = _wider(vae.working_dtypes)
+        vae.first_stage_model.to(vae.vae_dtype)
+        vae.size, vae.patcher.size = None, 0  # measured again when next asked for
+        return vae.vae_dtype
+
+    for method in ("decode", "decode_tiled", "encode", "encode_tiled"):
+
+        @edit.wrap(sd.VAE, method)
+        def run(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+            self.throw_exception_if_invalid()
+            source = next(iter((*args, *kwargs.values())))
+            model = _describe("VAE", self.patcher)
+            return _finite_result(
+                lambda: original(self, *args, **kwargs), lambda: widen(self), source, model, edit.session
+            )
+
+
+def _finite_result(
+    run: Callable[[], Any], widen: Callable[[], torch.dtype | None], source: Any, model: str, session: Session
+) -> Any:
+    """Repeats `run` for as long as its result is not finite and `widen` finds a wider type."""
+    while True:
+        try:
+            result = run()
+            if _is_finite(result):
+                return result
+        except NotFinite:
+            pass
+        if not _is_finite(source):
+            raise NotFinite(f"The input of the {model} holds inf or NaN. The node before it is at fault.")
+        dtype = widen()
+        if dtype is None:
+            raise NotFinite(
+                f"The {model} returned inf or NaN, and fp16 overflow is not the cause. "
+                "Its file, a LoRA or a ControlNet may be damaged, or a strength or CFG value far too high."
+            )
+        log.warning("The %s returned inf or NaN in fp16. Computing it again in %s.", model, dtype)
+        session.recomputed[model] += 1
+
+
+def _wider(supported: Sequence[torch.dtype]) -> torch.dtype:
+    """bf16 has the range but less precision, so it serves only models that were made for it."""
+    return torch.bfloat16 if supported[0] == torch.bfloat16 else torch.float32
+
+
+def _checking(callback: Callable[..., Any] | None) -> Callable[..., Any]:
+    """Adds to a sampler's callback a check of the first step, and of later ones now and then."""
+    due = 0.0
+
+    def check(step: int, denoised: Any, *args: Any) -> Any:
+        nonlocal due
+        if time.monotonic() >= due:
+            if not _is_finite(denoised):
+                raise NotFinite
+            due = time.monotonic() + SECONDS_BETWEEN_CHECKS
+        return callback(step, denoised, *args) if callback else None
+
+    return check
+
+
+def _is_finite(value: Any) -> bool:
+    parts = value.unbind() if value.is_nested else [value]
+    return all(part.sum(dtype=torch.float32).cpu().isfinite() for part in parts)
+
+
+def _describe(role: str, patcher: Any) -> str:
+    """For example "VAE AutoencoderKL (dreamshaper.safetensors)"."""
+    name = f"{role} {type(patcher.model).__name__}"
+    loader = getattr(patcher, "cached_patcher_init", None)  # (function, arguments), where a stock loader made it
+    path = next(iter(loader[1]), None) if loader else None
+    return f"{name} ({Path(path).name})" if isinstance(path, str) else name

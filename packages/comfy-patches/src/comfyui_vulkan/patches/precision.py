@@ -1,0 +1,41 @@
+"""Which floating-point types models are loaded in.
+
+Every tier stores fp16 and bf16, so models get the types that a recent CUDA card would give them. The exception is a
+card whose matrix units take fp16 alone: there fp16 comes first, and the overflow guards stand behind it.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from comfyui_vulkan.patches.device import is_vulkan
+from comfyui_vulkan.patching import Editor
+
+
+def choose_dtypes(management: ModuleType, edit: Editor) -> None:
+    edit.expect(management, "FORCE_FP32")
+    adapter = edit.session.selection.gpus[0].adapter
+    prefer_fp16 = adapter.tier == "matrix" and not adapter.bf16_matrix
+    edit.set(management, PRIORITIZE_FP16=prefer_fp16)
+
+    @edit.wrap(management)
+    def should_use_fp16(original: Any, device: Any = None, *args: Any, **kwargs: Any) -> bool:
+        return is_vulkan(management, device) and not management.FORCE_FP32
+
+    @edit.wrap(management)
+    def should_use_bf16(original: Any, device: Any = None, *args: Any, **kwargs: Any) -> bool:
+        return is_vulkan(management, device) and not management.FORCE_FP32
+
+    @edit.wrap(management)
+    def vae_dtype(original: Any, device: Any = None, allowed_dtypes: Any = ()) -> torch.dtype:
+        if prefer_fp16 and torch.bfloat16 in allowed_dtypes:
+            allowed_dtypes = [torch.float16, *allowed_dtypes]
+        return original(device, allowed_dtypes)
+
+    @edit.wrap(management)
+    def text_encoder_device(original: Any) -> torch.device:
+        """ComfyUI would move text encoders to the CPU under --force-fp32."""
+        states = management.VRAMState
+        roomy = management.vram_state in (states.NORMAL_VRAM, states.HIGH_VRAM)
+        return management.get_torch_device() if roomy else original()

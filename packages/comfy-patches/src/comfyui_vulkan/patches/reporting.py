@@ -1,0 +1,57 @@
+"""The start-up banner, and one log line for each prompt."""
+
+import json
+import time
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import vk_runtime
+from comfyui_vulkan.log import log
+from comfyui_vulkan.patching import Editor
+
+
+def show_banner(management: ModuleType, edit: Editor) -> None:
+    selection = edit.session.selection
+    if not selection.gpus:
+        (log.info if edit.session.mode == "off" else log.warning)("running on the CPU: %s", selection.why_cpu)
+        return
+    for gpu in selection.gpus:
+        for line in gpu.summary():
+            (log.warning if "FAILED" in line else log.info)("%s", line)
+
+    device = management.get_torch_device()
+    dtypes = (
+        management.unet_dtype(device),
+        management.vae_dtype(device, [torch.bfloat16, torch.float32]),
+        management.text_encoder_dtype(device),
+    )
+    names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    log.info("weights of an SD checkpoint: diffusion model %s, VAE %s, text encoder %s", *names)
+
+
+def log_each_prompt(execution: ModuleType, edit: Editor) -> None:
+    session = edit.session
+
+    @edit.wrap(execution.PromptExecutor)
+    def execute(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        vk_runtime.statistics.take()
+        session.recomputed.clear()
+        session.node_seconds.clear()
+        start = time.perf_counter()
+        original(self, *args, **kwargs)
+        calls = {**vk_runtime.statistics.take(), "recomputed": dict(session.recomputed)}
+        log.info("calls in this prompt: %s", json.dumps(calls))
+        session.last_prompt = {**calls, "seconds": time.perf_counter() - start, "nodes": dict(session.node_seconds)}
+
+
+def time_nodes(execution: ModuleType, edit: Editor) -> None:
+    @edit.wrap(execution)
+    async def execute(original: Any, server: Any, dynprompt: Any, caches: Any, current_item: str, *args: Any) -> Any:
+        start = time.perf_counter()
+        try:
+            return await original(server, dynprompt, caches, current_item, *args)
+        finally:
+            node = f"{dynprompt.get_node(current_item)['class_type']} #{current_item}"
+            edit.session.node_seconds[node] += time.perf_counter() - start

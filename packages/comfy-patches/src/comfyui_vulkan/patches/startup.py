@@ -1,0 +1,52 @@
+"""Flags, folders and bundled nodes. These patches run before ComfyUI imports PyTorch, so this file must not."""
+
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from comfyui_vulkan.patching import Editor
+
+
+def begin_on_the_cpu(cli_args: ModuleType, edit: Editor) -> None:
+    """ComfyUI probes its device while it is imported. Under --cpu that starts nothing of CUDA or ROCm."""
+    if cli_args.args.cpu:
+        edit.session.mode = "off"
+    edit.set(cli_args.args, cpu=True, disable_cuda_malloc=True, async_offload=None)
+    cli_args.args.enable_dynamic_vram = False  # it is written for CUDA; older versions lack the flag
+    logging.getLogger().addFilter(_is_not_about_the_probed_device)
+
+
+def _is_not_about_the_probed_device(record: logging.LogRecord) -> bool:
+    """The banner replaces these lines, which would name the CPU."""
+    probed = ("Total VRAM", "Set vram state", "Device:")
+    return not (record.module == "model_management" and str(record.msg).startswith(probed))
+
+
+def create_model_folders(folder_paths: ModuleType, edit: Editor) -> None:
+    """A new data folder shows where each kind of model goes, and ComfyUI keeps the configurations that it ships."""
+    edit.expect(folder_paths, "folder_names_and_paths", "add_model_folder_path")
+    if data := edit.session.data:
+        folder_paths.add_model_folder_path("configs", str(edit.session.comfyui / "models" / "configs"))
+        for name, (paths, _) in folder_paths.folder_names_and_paths.items():
+            folder = data / "models" / name
+            if str(folder) in paths and not folder.is_symlink():
+                try:
+                    folder.mkdir(parents=True, exist_ok=True)
+                except OSError:  # models may be mounted read-only
+                    return
+
+
+def add_model_tools(nodes: ModuleType, edit: Editor) -> None:
+    """The modelutils nodes are there without a copy in custom_nodes."""
+    edit.expect(nodes, "load_custom_node")
+
+    @edit.wrap(nodes)
+    async def init_builtin_extra_nodes(original: Any) -> list[str]:
+        failed: list[str] = await original()
+        package = find_spec("modelutils")  # without importing it: ComfyUI's loader survives a failed import
+        pack = package and package.origin and str(Path(package.origin).with_name("nodes"))
+        if not (pack and await nodes.load_custom_node(pack, module_parent="comfy_extras")):
+            failed.append("modelutils")
+        return failed

@@ -1,0 +1,141 @@
+"""Checks each kind of kernel against the CPU on the user's own driver, and times it."""
+
+import dataclasses
+import hashlib
+import json
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import vk_runtime
+from comfyui_vulkan import trials
+from comfyui_vulkan.trials import KINDS, Kind, Trial
+from comfyui_vulkan.vulkan import vk
+from vk_runtime.driver import cache
+
+# Of the largest element. Two roundings of the result's type, which a miscompiled kernel misses by far.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How one kind of kernel fared."""
+
+    matrix_fault: str | None = None  # why its matrix kernels are off
+    fault: str | None = None  # why it runs on the CPU
+    gpu_seconds: float | None = None
+    cpu_seconds: float | None = None
+
+    def __str__(self) -> str:
+        if self.fault:
+            return f"FAILED, runs on the CPU ({self.fault})"
+        text = (
+            f"matrix kernel FAILED, runs on the portable one ({self.matrix_fault})" if self.matrix_fault else "passed"
+        )
+        if self.gpu_seconds and self.cpu_seconds:
+            text += f", {self.cpu_seconds / self.gpu_seconds:.2f}x the CPU's speed"
+        return text
+
+
+def enforce(found: Mapping[str, Verdict], index: int) -> None:
+    """Switches off, on `vk:index`, what failed."""
+    for kind, verdict in found.items():
+        if verdict.matrix_fault:
+            vk.disable(kind, verdict.matrix_fault, matrix_only=True, device=index)
+        if verdict.fault:
+            vk.disable(kind, f"switched off ({verdict.fault})", device=index)
+
+
+def verdicts(index: int, *, fresh: bool, timed: bool) -> dict[str, Verdict]:
+    """Tests `vk:index`, or recalls the last timed results unless `fresh`. What failed is switched off."""
+    entry = _cache_entry(vk.get_device_properties(index))
+    if not fresh and (stored := cache.read(entry)):
+        found = {name: Verdict(**fields) for name, fields in json.loads(stored).items()}
+    else:
+        found = {}
+        for name, kind in KINDS.items():
+            found[name] = _examine(name, kind, torch.device("vk", index), found, timed)
+        vk_runtime.statistics.take()
+        vk.empty_cache()
+        if timed:
+            cache.write(entry, json.dumps(found, default=dataclasses.asdict).encode())
+    enforce(found, index)
+    return found
+
+
+def _examine(name: str, kind: Kind, device: torch.device, earlier: dict[str, Verdict], timed: bool) -> Verdict:
+    adapter = vk.get_device_properties(device)
+    verdict = Verdict()
+    # A software driver takes seconds over the typical sizes.
+    checks = [*kind.edges, kind.typical] if timed or adapter.kind != "cpu" else kind.edges
+
+    def first_fault() -> str | None:
+        for trial in checks:
+            for dtype in trial.dtypes:
+                try:
+                    problem = _compare(name, trial, dtype, device)
+                except vk_runtime.DeviceLost:
+                    problem = "the device was lost"
+                    vk.reset()
+                    enforce({**earlier, name: verdict}, device.index)
+                except MemoryError:
+                    raise  # says nothing about the kernel, so it must not be remembered
+                except RuntimeError as error:
+                    problem = str(error).partition("\n")[0]
+                if problem:
+                    return f"{trial.name} in {str(dtype).removeprefix('torch.')}: {problem}"
+        return None
+
+    fault = first_fault()
+    if fault and kind.uses_matrix_units and adapter.tier == "matrix":
+        verdict = Verdict(matrix_fault=fault)
+        enforce({name: verdict}, device.index)
+        fault = first_fault()
+    verdict = dataclasses.replace(verdict, fault=fault)
+    enforce({name: verdict}, device.index)
+    if not timed:
+        return verdict
+    cpu_seconds = _seconds(kind.typical, torch.float32, torch.device("cpu"), lambda: None)
+    gpu_seconds = None if fault else _seconds(kind.typical, torch.float16, device, lambda: vk.synchronize(device))
+    return dataclasses.replace(verdict, gpu_seconds=gpu_seconds, cpu_seconds=cpu_seconds)
+
+
+def _compare(kind: str, trial: Trial, dtype: torch.dtype, device: torch.device) -> str | None:
+    inputs = trial.inputs(dtype)
+    expected = trial.function(*(tensor.float() for tensor in inputs)).float()
+    vk_runtime.statistics.take()
+    result = trial.function(*(tensor.to(device) for tensor in inputs)).cpu().float()
+    if not vk_runtime.statistics.take()["gpu"].get(kind):
+        return "the GPU did not run it"
+    tolerance = TOLERANCE[dtype] * expected.nan_to_num(posinf=0, neginf=0).abs().max().item()
+    wrong = (~torch.isclose(result, expected, rtol=0, atol=tolerance)).sum().item()
+    return f"{wrong} of {result.numel()} values are wrong" if wrong else None
+
+
+def _seconds(trial: Trial, dtype: torch.dtype, device: torch.device, wait: Callable[[], None]) -> float:
+    """The time of one call, in a series long enough to hide the wait at its end."""
+    inputs = [tensor.to(device) for tensor in trial.inputs(dtype)]
+    trial.function(*inputs).cpu()
+    calls = 1
+    while True:
+        start = time.perf_counter()
+        results = [trial.function(*inputs) for _ in range(calls)]  # kept, or the runtime could skip the work
+        wait()
+        elapsed = time.perf_counter() - start
+        if elapsed > 0.02 or len(results) == 16:
+            return elapsed / calls
+        calls *= 4
+
+
+def _cache_entry(adapter: vk_runtime.Adapter) -> str:
+    """Any change to the device, its driver, PyTorch, a kernel or a trial gives another name."""
+    facts = dataclasses.asdict(adapter) | {"total_memory": None, "torch": torch.__version__}
+    key = hashlib.sha256(json.dumps(facts, default=sorted).encode())
+    runtime = Path(vk_runtime.__file__).parent
+    sources = sorted(path for path in runtime.rglob("*") if path.suffix in (".py", ".comp", ".glsl"))
+    for source in (*sources, Path(__file__), Path(trials.__file__)):
+        key.update(source.read_bytes())
+    return f"self-tests/{key.hexdigest()[:32]}"
