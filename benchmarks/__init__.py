@@ -1,0 +1,1 @@
+"""Speed and accuracy on a real GPU, against stable-diffusion.cpp and ComfyUI on CUDA."""

@@ -1,0 +1,142 @@
+"""Times workloads on several sides, one after another on the same GPU, and checks each result."""
+
+import argparse
+import dataclasses
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from benchmarks import results
+from benchmarks.protocol import READY, Job, Record
+from benchmarks.workloads import WORKLOADS, Workload
+
+# In running order: the module with its arguments, and what it adds to the environment.
+SIDES: dict[str, tuple[list[str], dict[str, str]]] = {
+    "cuda": (["benchmarks.comfy_side", "cuda"], {}),
+    "cpu": (["benchmarks.comfy_side", "cpu"], {}),
+    "vulkan": (["benchmarks.comfy_side", "vk"], {}),
+    "portable": (["benchmarks.comfy_side", "vk"], {"VKRT_TIER": "portable"}),
+    "sdcpp": (["benchmarks.sdcpp_side"], {}),
+    "sdcpp-portable": (["benchmarks.sdcpp_side"], {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}),
+}
+
+
+def parse_options() -> argparse.Namespace:
+    def sides(text: str) -> list[str]:
+        if unknown := set(text.split(",")) - set(SIDES):
+            raise argparse.ArgumentTypeError(f"no side {', '.join(unknown)}; choose from {', '.join(SIDES)}")
+        return [side for side in SIDES if side in text.split(",")]
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "workloads",
+        nargs="+",
+        metavar="WORKLOAD",
+        help=f"NAME[:WIDTHxHEIGHT][:BATCH], such as sdxl:832x1216 or sd15:4. Names: {', '.join(WORKLOADS)}",
+    )
+    parser.add_argument("--sides", type=sides, default="vulkan,cuda,sdcpp", help=f"any of {','.join(SIDES)}")
+    parser.add_argument("--steps", type=int, help="timed steps or decodes, after the first")
+    parser.add_argument("--profile", action="store_true", help="print one step's kernels, from GPU timestamps")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here, after each side")
+    parser.add_argument("--flags", type=shlex.split, default="", help='for ComfyUI, as in --flags="--force-fp32"')
+    parser.add_argument("--tiny", action="store_true", help="shrunk models and pictures, to try the benchmark out")
+    parser.add_argument("--timeout", type=float, default=900, help="seconds after which a side is stopped")
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        default=Path(tempfile.gettempdir(), "comfyui-vulkan-benchmarks"),
+        help="keeps references, and checkpoints for stable-diffusion.cpp (33 GB for all), between runs",
+    )
+    options = parser.parse_args()
+    try:
+        options.workloads = [_workload(text, options) for text in options.workloads]
+    except (KeyError, ValueError) as error:
+        parser.error(f"cannot read the workload: {error}")
+    options.folder = options.folder.resolve() / ("tiny" if options.tiny else "full")
+    return options
+
+
+def _workload(text: str, options: argparse.Namespace) -> Workload:
+    name, *changes = text.split(":")
+    workload = WORKLOADS[name].shrunk() if options.tiny else WORKLOADS[name]
+    for change in changes:
+        if "x" in change:
+            width, height = map(int, change.split("x"))
+            workload = dataclasses.replace(workload, width=width, height=height)
+        else:
+            workload = dataclasses.replace(workload, batch=int(change))
+    return dataclasses.replace(workload, steps=options.steps or workload.steps)
+
+
+def start(stack: ExitStack, arguments: list[str], environment: dict[str, str]) -> subprocess.Popen[str]:
+    command = [sys.executable, "-m", *arguments]
+    process = subprocess.Popen(
+        command, cwd=Path(__file__).parents[1], env=os.environ | environment, stdin=subprocess.PIPE, text=True
+    )
+    stack.enter_context(process)
+    stack.callback(process.kill)
+    return process
+
+
+def run_side(process: subprocess.Popen[str], job: Job, timeout: float) -> dict[str, Record]:
+    path = Path(job.records)
+    path.write_text("")
+    with suppress(subprocess.TimeoutExpired):
+        process.communicate(json.dumps(dataclasses.asdict(job)) + "\n", timeout)
+    ending = "ran out of time" if process.poll() is None else f"ended with status {process.returncode}"
+    process.kill()
+    process.wait()
+    records = {workload.label: Record(workload.label, error=f"the process {ending}") for workload in job.workloads}
+    for line in path.read_text().splitlines():
+        record = Record(**json.loads(line))
+        records[record.workload] = record
+    for workload in job.workloads:
+        results.check(records[workload.label], job.side, workload, Path(job.folder))
+    return records
+
+
+def main() -> int:
+    options = parse_options()
+    folder = options.folder
+    folder.mkdir(parents=True, exist_ok=True)
+    # Sorted, so that the peer loads each checkpoint once.
+    for_peer = sorted((each for each in options.workloads if each.has_peer), key=lambda each: each.architecture)
+    jobs = {side: for_peer if side.startswith("sdcpp") else options.workloads for side in options.sides}
+    needed = {each.architecture for side in jobs if side.startswith("sdcpp") for each in for_peer}
+    missing = [name for name in sorted(needed) if not (folder / f"{name}.safetensors").exists()]
+
+    found: dict[str, dict[str, Record]] = {}
+    with ExitStack() as stack:
+        writing = ["benchmarks.seeded", str(folder), *missing, *["--tiny"] * options.tiny]
+        writer = start(stack, writing, {"OMP_NUM_THREADS": "2"}) if missing else None
+        signals = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        processes = {
+            side: start(stack, [*SIDES[side][0], *options.flags], SIDES[side][1] | {READY: str(signals / side)})
+            for side in jobs
+            if jobs[side]
+        }
+        deadline = time.monotonic() + options.timeout
+        for side, process in processes.items():  # self-tests would disturb another side's timing
+            while process.poll() is None and not (signals / side).exists() and time.monotonic() < deadline:
+                time.sleep(0.05)
+        for side, process in processes.items():
+            began = time.monotonic()
+            if writer and side.startswith("sdcpp"):
+                writer.wait()
+            job = Job(side, str(folder), str(folder / f"{side}.jsonl"), options.profile, jobs[side])
+            found[side] = run_side(process, job, options.timeout)
+            medians = results.table(jobs[side], {side: found[side]})
+            print(f"{side} took {time.monotonic() - began:.0f} s\n{medians}\n", file=sys.stderr, flush=True)
+            if options.json:
+                options.json.write_text(json.dumps(found, default=dataclasses.asdict, indent=1))
+    print(results.table(options.workloads, found))
+    return int(any(record.error for records in found.values() for record in records.values()))
+
+
+raise SystemExit(main())

@@ -1,0 +1,86 @@
+"""Runs full-size SD 1.5 through the server, and compares its picture with stock ComfyUI's in fp32."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from benchmarks.server import Server, psnr, text_to_image
+
+# The launcher's flags, and the least PSNR that passes.
+PRECISIONS = {"default": ([], 40.0), "fp32": (["--force-fp32"], 66.0)}
+TIERS = {"vulkan": {}, "portable": {"VKRT_TIER": "portable"}}
+
+
+def write_checkpoints(models: Path, *architectures: str, tiny: bool = False) -> None:
+    command = [sys.executable, "-m", "benchmarks.seeded", str(models / "checkpoints"), *architectures]
+    subprocess.run(command + ["--tiny"] * tiny, check=True, cwd=Path(__file__).parents[1])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("--sides", default="vulkan", help=f"any of {','.join(TIERS)}")
+    parser.add_argument("--reference", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--tiny", action="store_true", help="a shrunk model and picture, to try this out")
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help="gets the pictures and accuracy.json")
+    options = parser.parse_args()
+    size = 64 if options.tiny else 512
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        models = Path(folder, "models")
+        (models / "checkpoints").mkdir(parents=True)
+
+        def start(name: str, *flags: str, **settings: Any) -> Server:
+            return stack.enter_context(Server(Path(folder, name), *flags, models=models, **settings))
+
+        stock = ["--force-fp32", "--cpu" if options.reference == "cpu" else "--disable-dynamic-vram"]
+        reference = start("reference", *stock, vulkan=None, environment={"NVIDIA_TF32_OVERRIDE": "0"})
+        servers = {
+            (side, precision): start(f"{side}-{precision}", *flags, environment=TIERS[side])
+            for side in options.sides.split(",")
+            for precision, (flags, _) in PRECISIONS.items()
+        }
+        write_checkpoints(models, "sd15", tiny=options.tiny)
+
+        workflow = text_to_image(width=size, height=size, steps=20)
+        expected = reference.run(workflow).tensor("pixels")
+        pictures, figures = {"reference": expected}, {}
+        for (side, precision), server in servers.items():
+            name = f"{side}-{precision}"
+            try:
+                server.get("/system_stats")
+                if failed := re.findall(r"self-test.*FAILED.*", server.log):
+                    raise RuntimeError("\n".join(failed))
+                outcome = server.run(workflow)
+                began = time.perf_counter()
+                server.run(text_to_image(width=size, height=size, steps=20, seed=2))
+            except RuntimeError as error:
+                figures[name] = {"passed": False, "error": str(error)}
+                continue
+            seconds = time.perf_counter() - began
+            pictures[name] = outcome.tensor("pixels")
+            decibels = psnr(pictures[name], expected)
+            passed = decibels >= PRECISIONS[precision][1] and bool(outcome.calls["gpu"])
+            figures[name] = {"passed": passed, "psnr": decibels, "second_prompt_s": seconds, "calls": outcome.calls}
+
+    print(f"The reference's pixels have a standard deviation of {expected.std():.3f}.")
+    for name, found in figures.items():
+        print(name, found.get("error") or json.dumps(found))
+    if options.out:
+        options.out.mkdir(parents=True, exist_ok=True)
+        (options.out / "accuracy.json").write_text(json.dumps(figures, indent=1))
+        for name, picture in pictures.items():
+            Image.fromarray((picture[0] * 255).round().astype("uint8")).save(options.out / f"{name}.png")
+    return int(not all(found["passed"] for found in figures.values()))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,142 @@
+"""Real architectures, as ComfyUI configures them, at full size and shrunk for tests."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A diffusion model. `name` is its class in `comfy.supported_models`, and `tiny` overrides `config`."""
+
+    name: str
+    config: dict[str, Any]
+    tiny: dict[str, Any]
+    text_width: int
+    pooled_width: int = 768
+
+
+_UNET = {
+    "image_size": 32,
+    "in_channels": 4,
+    "out_channels": 4,
+    "model_channels": 320,
+    "use_spatial_transformer": True,
+    "use_temporal_attention": False,
+    "use_temporal_resblock": False,
+    "legacy": False,
+}
+
+ARCHITECTURES = {
+    "sd15": Architecture(
+        "SD15",
+        _UNET
+        | {
+            "context_dim": 768,
+            "adm_in_channels": None,
+            "use_linear_in_transformer": False,
+            "channel_mult": [1, 2, 4, 4],
+            "num_res_blocks": [2, 2, 2, 2],
+            "transformer_depth": [1] * 6 + [0] * 2,
+            "transformer_depth_middle": 1,
+            "transformer_depth_output": [1] * 9 + [0] * 3,
+        },
+        tiny={
+            "channel_mult": [1, 1],
+            "num_res_blocks": [1, 1],
+            "transformer_depth": [1, 0],
+            "transformer_depth_output": [0] * 4,
+        },
+        text_width=768,
+    ),
+    "sdxl": Architecture(
+        "SDXL",
+        _UNET
+        | {
+            "context_dim": 2048,
+            "num_classes": "sequential",
+            "adm_in_channels": 2816,
+            "use_linear_in_transformer": True,
+            "channel_mult": [1, 2, 4],
+            "num_res_blocks": [2, 2, 2],
+            "transformer_depth": [0, 0, 2, 2, 10, 10],
+            "transformer_depth_middle": 10,
+            "transformer_depth_output": [0] * 3 + [2] * 3 + [10] * 3,
+        },
+        tiny={
+            "channel_mult": [1, 1],
+            "num_res_blocks": [1, 1],
+            "transformer_depth": [0, 1],
+            "transformer_depth_middle": 1,
+            "transformer_depth_output": [0] * 4,
+        },
+        text_width=2048,
+        pooled_width=1280,
+    ),
+    "flux": Architecture(
+        "FluxSchnell",
+        {
+            "image_model": "flux",
+            "in_channels": 16,
+            "out_channels": 16,
+            "patch_size": 2,
+            "vec_in_dim": 768,
+            "context_in_dim": 4096,
+            "hidden_size": 3072,
+            "num_heads": 24,
+            "mlp_ratio": 4.0,
+            "depth": 19,
+            "depth_single_blocks": 38,
+            "axes_dim": [16, 56, 56],
+            "theta": 10000,
+            "qkv_bias": True,
+            "guidance_embed": False,
+            "txt_ids_dims": [],
+        },
+        tiny={"hidden_size": 256, "num_heads": 2, "depth": 1, "depth_single_blocks": 1},
+        text_width=4096,
+    ),
+    "zimage": Architecture(
+        "ZImage",
+        {
+            "image_model": "lumina2",
+            "in_channels": 16,
+            "patch_size": 2,
+            "dim": 3840,
+            "cap_feat_dim": 2560,
+            "n_layers": 30,
+            "n_heads": 30,
+            "n_kv_heads": 30,
+            "qk_norm": True,
+            "axes_dims": [32, 48, 48],
+            "axes_lens": [1536, 512, 512],
+            "rope_theta": 256.0,
+            "ffn_dim_multiplier": 8 / 3,
+            "z_image_modulation": True,
+            "time_scale": 1000.0,
+            "pad_tokens_multiple": 32,
+        },
+        tiny={"dim": 256, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2},
+        text_width=2560,
+    ),
+    "krea2": Architecture(
+        "Krea2",
+        {"image_model": "krea2", "features": 6144, "layers": 28, "heads": 48, "kvheads": 12},
+        tiny={"features": 256, "layers": 1, "heads": 2, "kvheads": 1, "txtdim": 256, "txtheads": 2, "txtkvheads": 2},
+        text_width=12 * 2560,
+    ),
+    "wan": Architecture(
+        "WAN21_T2V",
+        {
+            "image_model": "wan2.1",
+            "model_type": "t2v",
+            "in_dim": 16,
+            "out_dim": 16,
+            "dim": 1536,
+            "ffn_dim": 8960,
+            "num_heads": 12,
+            "num_layers": 30,
+        },
+        tiny={"dim": 256, "ffn_dim": 512, "num_heads": 2, "num_layers": 1},
+        text_width=4096,
+    ),
+}

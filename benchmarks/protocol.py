@@ -1,0 +1,59 @@
+"""How the benchmark talks to the process that times one side.
+
+The process starts early, so that all sides import at once, creates a file to say that it is ready, and waits for its
+job on stdin. It appends a line of JSON to the job's `records` after each workload, so a crash loses no finished one.
+"""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.workloads import Workload
+
+READY = "BENCHMARK_READY"  # the variable that names the file
+
+
+@dataclass
+class Record:
+    """One workload on one side. Times are in milliseconds."""
+
+    workload: str
+    error: str | None = None
+    times: list[float] = field(default_factory=list)
+    first: float | None = None
+    load: float | None = None
+    peak_vram: int | None = None
+    device: str | None = None
+    dtype: str | None = None
+    calls: dict[str, Any] | None = None
+    profile: list[Any] | None = None
+    output: str | None = None  # the file that holds the result
+    difference: float | None = None  # from the reference's result, as a share of its RMS
+
+
+@dataclass(frozen=True)
+class Job:
+    side: str
+    folder: str
+    records: str
+    profile: bool
+    workloads: list[Workload]
+
+
+def work(time_one: Callable[[Workload, Job], Record]) -> None:
+    Path(os.environ[READY]).touch()
+    fields = json.loads(sys.stdin.readline())
+    job = Job(**fields | {"workloads": [Workload(**workload) for workload in fields["workloads"]]})
+    for workload in job.workloads:
+        try:
+            record = time_one(workload, job)
+        except Exception as error:
+            traceback.print_exc()
+            record = Record(workload.label, error=f"{type(error).__name__}: {error}")
+        with Path(job.records).open("a") as file:
+            print(json.dumps(asdict(record)), file=file)
