@@ -58,4 +58,13 @@ def amd(session: nox.Session) -> None:
 def wheels(session: nox.Session) -> None:
     """Build a wheel of each package into dist/."""
     shutil.rmtree("dist", ignore_errors=True)
-    session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", "dist", *PACKAGES)
+    for package in PACKAGES:
+        with session.chdir(package):
+            session.run("hatchling", "build", "--target", "wheel", "--directory", "../../dist")
+
+
+@nox.session
+def installed(session: nox.Session) -> None:
+    """Install from the wheels and from the last commit, each in a new environment, and run a workflow. Slow."""
+    wheels(session)
+    session.run("pytest", "tests/packaging_checks/outside_checkout.py", *session.posargs)

@@ -118,7 +118,7 @@ def run_steps() -> None:
     listed = COMFYUI / "requirements.txt"
     pip_step("PyTorch and the other requirements", [wanted, listed.read_text()], "-r", listed, *wanted)
     for folder, manifest in manifests.items():
-        pip_step(folder.name, manifest, "--quiet", "--no-deps", "--editable", folder)
+        pip_step(folder.name, manifest, "--quiet", "--no-deps", "--no-build-isolation", "--editable", folder)
 
 
 def provision(steps: Callable[[], None] = run_steps) -> None:
