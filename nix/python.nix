@@ -8,7 +8,11 @@
 }:
 let
   pins = lib.importTOML ../pins.toml;
-  nameOf = requirement: lib.toLower (lib.head (builtins.match "([A-Za-z0-9_-]+).*" requirement));
+  nameOf =
+    requirement:
+    lib.replaceStrings [ "_" "." ] [ "-" "-" ] (
+      lib.toLower (lib.head (builtins.match "([A-Za-z0-9_.-]+).*" requirement))
+    );
   resolve = ps: map (requirement: ps.${nameOf requirement});
 
   hasKornia = lib.meta.availableOn stdenv.hostPlatform python3.pkgs.kornia-rs;
