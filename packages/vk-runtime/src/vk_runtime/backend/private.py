@@ -41,6 +41,11 @@ def decompose(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def decomposition(operator: Operator) -> Callable[..., Any]:
+    """The definition in terms of other operators that PyTorch's compiler uses."""
+    return torch._decomp.decomposition_table[operator]
+
+
 def below_autograd(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return operator(*args, **kwargs)

@@ -88,8 +88,11 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         source = source.conj() if target.is_conj() else source
         copy(private.without_lazy_flags(target), -source if target.is_neg() else source)
         return target
-    lazy = source.is_conj() or source.is_neg()
-    if source.device == target.device and not lazy:
+    if source.device == target.device:
+        if source.is_conj() or source.is_neg():
+            stored = private.without_lazy_flags(source)
+            stored = stored.conj_physical() if source.is_conj() else stored
+            source = -stored if source.is_neg() else stored
         shared = source.untyped_storage() is target.untyped_storage()
         try:
             # Threads run in no order, so a source that may overlap its target is set aside first.

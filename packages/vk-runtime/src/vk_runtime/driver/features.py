@@ -21,7 +21,14 @@ GROUPS = [
     Group("VkPhysicalDeviceVulkan11Features", ("storageBuffer16BitAccess",)),
     Group(
         "VkPhysicalDeviceVulkan12Features",
-        ("bufferDeviceAddress", "storageBuffer8BitAccess", "timelineSemaphore", "shaderFloat16", "vulkanMemoryModel"),
+        (
+            "bufferDeviceAddress",
+            "storageBuffer8BitAccess",
+            "timelineSemaphore",
+            "shaderFloat16",
+            "vulkanMemoryModel",
+            "vulkanMemoryModelDeviceScope",
+        ),
     ),
     Group(
         "VkPhysicalDeviceSubgroupSizeControlFeatures",

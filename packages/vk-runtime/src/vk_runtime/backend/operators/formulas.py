@@ -3,6 +3,8 @@
 A string argument selects the row whose key ends in it. Operators that PyTorch composes from these need no row.
 """
 
+import re
+
 _FLOORED = "r = fmod(self, other); below = r != 0 and (r < 0) != (other < 0)"
 _FLOOR_DIVIDE = (
     f"{_FLOORED}; q = round((self - r) / other) - (1 if below else 0);"
@@ -98,6 +100,7 @@ REAL = ANY_NUMBER | {
     "asinh": "a = abs(self); copysign(log(a) + log(2) if a > 1e9 else log1p(a + a * a / (1 + sqrt(1 + a * a))), self)",
     "acosh": "t = self - 1; log(self) + log(2) if abs(t) > 1e9 else log1p(t + sqrt(t) * sqrt(t + 2))",
     "atanh": "0.5 * (log1p(self) - log1p(-self))",
+    "angle": "pi if self < 0 else self * 0 if isnan(self) else 0",
     "erf": "erf(self)",
     "erfc": "erfc(self)",
     "sigmoid": _SIGMOID,
@@ -132,6 +135,41 @@ INTEGER = ANY_NUMBER | {
 
 BOOLEAN = INTEGER | {"bitwise_not": "self == 0"}
 
-COMPLEX = {
-    name: REAL[name] for name in ("add", "sub", "rsub", "neg", "eq", "ne", "where", "masked_fill", "fill", "zero")
+
+def _each_part(text: str, *names: str) -> tuple[str, str]:
+    return text, re.sub(rf"\b({'|'.join(names)})\b", r"\1_i", text)
+
+
+def _sum(first: str, sign: str, second: str) -> tuple[str, str]:
+    return (
+        f"{first} {sign} ({second} if alpha == 1 and alpha_i == 0 else alpha * {second} - alpha_i * {second}_i)",
+        f"{first}_i {sign} ({second}_i if alpha == 1 and alpha_i == 0 else alpha * {second}_i + alpha_i * {second})",
+    )
+
+
+# Scaling a divisor first keeps its square in range.
+_UNIT = "s = maximum(abs(other), abs(other_i)); c = other / s; d = other_i / s; n = c * c + d * d"
+
+
+COMPLEX: dict[str, tuple[str, ...]] = {
+    "add": _sum("self", "+", "other"),
+    "sub": _sum("self", "-", "other"),
+    "rsub": _sum("other", "-", "self"),
+    "mul": ("self * other - self_i * other_i", "self * other_i + self_i * other"),
+    "div": (
+        f"{_UNIT}; (self if s == 0 else (self * c + self_i * d) / n) / s",
+        f"{_UNIT}; (self_i if s == 0 else (self_i * c - self * d) / n) / s",
+    ),
+    "neg": ("-self", "-self_i"),
+    "_conj_physical": ("self", "-self_i"),
+    "conj_physical": ("self", "-self_i"),
+    "exp": ("exp(self) * cos(self_i)", "self_i if self_i == 0 else exp(self) * sin(self_i)"),
+    "polar": ("abs * cos(angle)", "abs * sin(angle)"),
+    "complex": ("real", "imag"),
+    "abs": (REAL["hypot"].replace("other", "self_i"),),
+    "angle": ("atan2(self_i, self)",),
+    "eq": ("self == other and self_i == other_i",),
+    "ne": ("self != other or self_i != other_i",),
+    **{name: _each_part(REAL[name], "self", "other", "value") for name in ("where", "masked_fill", "fill", "zero")},
 }
+"""The real part and, unless the result is real, the imaginary one. `x_i` is the imaginary part of `x`."""

@@ -1,10 +1,12 @@
 """Plans the elementwise operators of formulas.py: promotion, broadcasting and layout. Numbers are bound at launch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ...kernels.core.complex import assignments, parts
 from ...kernels.core.expression import Expression, Load, rounded
 from ...kernels.core.notation import compute, constant
 from ...kernels.core.plan import Number, Plan
@@ -15,13 +17,11 @@ from .formulas import BOOLEAN, COMPLEX, INTEGER, REAL
 from .overloads import by_name, is_in_place, plans_each
 from .rehearsal import broadcast, miniature, rehearse, require, writable
 
-_NAMES = sorted({key.split()[0] for key in REAL | INTEGER})
+_NAMES = sorted({key.split()[0] for key in REAL | INTEGER | COMPLEX})
 _PROMOTED = ("self", "other", "exponent", "end", "values", "tensor1", "tensor2", "min", "max")
 
 
 def _rows(dtype: torch.dtype) -> dict[str, str]:
-    if dtype.is_complex:
-        return COMPLEX
     return REAL if dtype.is_floating_point else BOOLEAN if dtype == torch.bool else INTEGER
 
 
@@ -47,6 +47,27 @@ def _common_dtype(given: dict[str, Any]) -> torch.dtype:
     return first.dtype
 
 
+def _complex(plan: Plan, name: str, out: View, common: torch.dtype, given: dict[str, Any]) -> View:
+    if name not in COMPLEX or given.get("rounding_mode"):
+        raise Unsupported(f"no kernel for {common}")
+    arithmetic = storage(common.to_real()).arithmetic
+    inputs: dict[str, Expression] = {}
+    for key, value in given.items():
+        if isinstance(value, Number):
+            inputs[key] = plan.scalar(value, arithmetic)
+            inputs[f"{key}_i"] = plan.scalar(replace(value, imaginary=True), arithmetic)
+        elif value is not None:
+            inputs[key], inputs[f"{key}_i"] = parts(
+                Load(value) if isinstance(value, View) else constant(value, arithmetic)
+            )
+    real, *imaginary = (compute(text, arithmetic, **inputs) for text in COMPLEX[name])
+    # A complex128 is stored in two steps, and the first must not change what the second reads.
+    target = plan.empty_like(out) if out is given.get("self") and out.dtype == torch.complex128 else out
+    for view, value in assignments(target, real, *imaginary or [constant(0, arithmetic)]):
+        plan.map(view, value)
+    return out if target is out else plan.map(out, target)
+
+
 @plans_each(*_NAMES, *(f"{name}_" for name in _NAMES), late_numbers=True)
 def elementwise(operator: Operator, plan: Plan, *args: Any, **kwargs: Any) -> View:
     given = by_name(operator, args, kwargs)
@@ -60,13 +81,16 @@ def elementwise(operator: Operator, plan: Plan, *args: Any, **kwargs: Any) -> Vi
     else:
         out = result_like(plan, views, result)
 
-    common = _common_dtype(given) if is_in_place(operator) or result.dtype == torch.bool else result.dtype
+    narrows = is_in_place(operator) or result.dtype == torch.bool or any(view.dtype.is_complex for view in views)
+    common = _common_dtype(given) if narrows else result.dtype
+    if common.is_complex:
+        return _complex(plan, name, out, common, given)
     arithmetic = Arithmetic.INT if common == torch.bool else storage(common).arithmetic
     key = " ".join([name, *(value for value in given.values() if isinstance(value, str))])
     if key not in _rows(common) or "decimals" in given:
         raise Unsupported(f"no kernel for {common}")
     # Sums and products keep the precision of their scalars. Comparisons and integers see them in the common dtype.
-    exact = result.dtype == torch.bool or not (common.is_floating_point or common.is_complex)
+    exact = result.dtype == torch.bool or not common.is_floating_point
 
     def operand(name: str, value: Any) -> Expression:
         if not isinstance(value, View | Number):

@@ -31,8 +31,8 @@ class Reduction:
         dims = range(self.source.rank) if everything else [dim] if isinstance(dim, int) else dim
         self.dims = {self.source.dim(dim) for dim in dims if self.source.rank}
         self.length = math.prod(self.source.shape[dim] for dim in self.dims)
-        if self.source.dtype.is_complex and self.name not in ("sum", "mean"):
-            raise Unsupported(f"no kernel for {self.source.dtype}")
+        if any(dtype.is_complex for dtype in (self.source.dtype, *self.dtypes)) and self.name != "sum":
+            raise Unsupported("no kernel for complex numbers")
 
     def over(self, combination: Combination, term: str = "x", **options: Any) -> View:
         options.setdefault("arithmetic", self.arithmetic)
@@ -95,7 +95,7 @@ def extremum(call: Reduction) -> View | tuple[View, View]:
     best = call.over(MAXIMUM if call.name.endswith("max") else MINIMUM, arithmetic=arithmetic)
     if "dim" not in call.given:
         return call.finish(best)
-    first = call.over(MINIMUM, "x == centre or isnan(x)", arithmetic=arithmetic, centre=best, numbered=True)
+    first = call.over(MINIMUM, "x == y or isnan(x)", arithmetic=arithmetic, other=best, numbered=True)
     return call.finish(first) if call.name.startswith("arg") else (call.finish(best), call.finish(first, position=1))
 
 
@@ -111,7 +111,7 @@ def variance(call: Reduction) -> View | tuple[View, View]:
     centre = plan.map(total, compute("x / n", call.arithmetic, x=total, n=plan.scalar(call.length, call.arithmetic)))
     correction = call.given["correction"]
     spread = call.finish(
-        call.over(SUM, "(x - centre) * (x - centre)", centre=centre),
+        call.over(SUM, "(x - y) * (x - y)", other=centre),
         "x / n" if call.name.startswith("var") else "sqrt(x / n)",
         n=max(call.length - (1 if correction is None else correction), 0),
     )
@@ -132,7 +132,7 @@ def vector_norm(call: Reduction) -> View:
 def logsumexp(call: Reduction) -> View:
     peak = call.over(MAXIMUM)
     call.plan.map(peak, compute("x if isfinite(x) else 0", call.arithmetic, x=peak))
-    return call.finish(call.over(SUM, "exp(x - centre)", centre=peak), "log(x) + peak", peak=peak)
+    return call.finish(call.over(SUM, "exp(x - y)", other=peak), "log(x) + peak", peak=peak)
 
 
 @implements(aten.count_nonzero.dim_IntList)

@@ -22,6 +22,14 @@ def _line(size: int, dtype: torch.dtype = torch.float64) -> Tensor:
     return torch.arange(size, dtype=dtype, device="cpu").view(1, 1, size)
 
 
+def one_dimension(
+    operator: Operator, rank: int, rows: Tensor, length: int, scale: float | None, *modes: bool
+) -> Tensor:
+    """Resizes each row with an operator for images of any rank, whose shortcuts differ from rank to rank."""
+    images = rows.view(1, len(rows), *[1] * (rank - 1), -1)
+    return rehearse(operator, images, (*[1] * (rank - 1), length), *modes, *[None] * (rank - 1), scale)[0]
+
+
 def _remap(plan: Plan, out: View, source: View, choices: dict[int, Tensor]) -> View:
     def repeats_each(dim: int, times: int) -> bool:
         return choices[dim].flatten().equal(_line(source.shape[dim], choices[dim].dtype).repeat_interleave(times))
@@ -34,17 +42,13 @@ def _remap(plan: Plan, out: View, source: View, choices: dict[int, Tensor]) -> V
 
 @plans_each(*(f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)))
 def nearest(operator: Operator, plan: Plan, source: View, size: list[int], *scales: float | None) -> View:
-    rank = len(size)
     rehearse(operator, source, [min(length, 2) for length in size])
-    choices = {}
-    for dim, length in enumerate(size, 2):
-        # In the operator's own rank, as PyTorch's shortcuts for factors of 1 and 2 differ between ranks.
-        line = _line(source.shape[dim], torch.float64 if source.dtype == torch.float64 else torch.float32)
-        require(source.shape[dim] <= 1 << 24)
-        scale = scales[dim - 2] if dim - 2 < len(scales) else None
-        choices[dim] = operator(
-            line.view(*[1] * (rank + 1), -1), [*[1] * (rank - 1), length], *[None] * (rank - 1), scale
-        )
+    require(max(source.shape[2:]) <= 1 << 24)  # fp32 holds every position
+    dtype = torch.float64 if source.dtype == torch.float64 else torch.float32
+    choices = {
+        dim: one_dimension(operator, len(size), _line(source.shape[dim], dtype)[0], length, scale)
+        for dim, (length, scale) in enumerate(zip(size, [*scales, None, None, None], strict=False), 2)
+    }
     return _remap(plan, image_like(plan, source, (*source.shape[:2], *size)), source, choices)
 
 

@@ -180,10 +180,3 @@ float f32_erf(float x) {
     }
 DECLARE_INTEGER_FUNCTIONS(int, 32)
 DECLARE_INTEGER_FUNCTIONS(int64_t, 64)
-
-vec2 c64_multiply(vec2 a, vec2 b) { return vec2(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x); }
-vec2 c64_divide(vec2 a, vec2 b) {
-    float size = max(abs(b.x), abs(b.y));  // dividing by it first keeps the square of b in range
-    vec2 unit = b / size;
-    return size == 0.0 ? a / size : c64_multiply(a, vec2(unit.x, -unit.y)) / dot(unit, unit) / size;
-}

@@ -12,7 +12,7 @@ from .expression import Expression, Formula, convert
 from .storage import NATURAL_DTYPE, STORAGE, Arithmetic, scalar_bits
 from .view import Unsupported, View
 
-_PREFIXES = {Arithmetic.FLOAT: "f32", Arithmetic.INT: "integer", Arithmetic.LONG: "integer", Arithmetic.COMPLEX: "c64"}
+_PREFIXES = {Arithmetic.FLOAT: "f32", Arithmetic.INT: "integer", Arithmetic.LONG: "integer", Arithmetic.DOUBLE: "f64"}
 _LIBRARY = frozenset(
     name for file in Path(__file__).parent.glob("*.glsl") for name in re.findall(r"(\w+)\(", file.read_text("utf-8"))
 )
@@ -45,7 +45,7 @@ def literal(value: float, arithmetic: Arithmetic) -> str:
 
 def glsl(source: str | ast.expr, arithmetic: Arithmetic) -> str:
     """One expression, whose names stay as they are."""
-    prefix = _PREFIXES[arithmetic]
+    prefix = _PREFIXES.get(arithmetic)
 
     def of(node: ast.expr) -> str:
         return glsl(node, arithmetic)

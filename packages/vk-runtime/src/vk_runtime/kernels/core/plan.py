@@ -11,6 +11,7 @@ import torch
 from ...driver.device import Device
 from ...driver.memory import NOWHERE, Block
 from .arguments import LARGEST_INDEX, Argument, Read, Write
+from .complex import assignments, parts
 from .expression import Expression, Load, Result, Scalar, convert, substitute, walk
 from .kernel import MOST_SLOTS, Kernel, KernelStep, Map
 from .storage import Arithmetic, scalar_bits, storage
@@ -30,6 +31,8 @@ class Number:
 
     position: int
     example: complex | torch.Tensor
+    imaginary: bool = False
+    """Stands for the number's imaginary part."""
 
 
 @dataclass(eq=False)
@@ -116,9 +119,12 @@ class Plan:
     def scalar(self, value: Number | complex, arithmetic: Arithmetic = Arithmetic.FLOAT) -> Scalar:
         if not isinstance(value, Number):
             return Scalar(self._add(Buffer(block=NOWHERE)), arithmetic, scalar_bits(arithmetic, value))
-        position = value.position
-        slot = self._add(Buffer(block=NOWHERE, bits=lambda numbers: scalar_bits(arithmetic, numbers[position])))
-        return Scalar(slot, arithmetic)
+        position, imaginary = value.position, value.imaginary
+
+        def bits(numbers: Sequence[complex]) -> int:
+            return scalar_bits(arithmetic, numbers[position].imag if imaginary else numbers[position])
+
+        return Scalar(self._add(Buffer(block=NOWHERE, bits=bits)), arithmetic)
 
     @functools.cached_property
     def fault(self) -> View:
@@ -130,6 +136,9 @@ class Plan:
         value = Load(value) if isinstance(value, View) else value
         if out.dtype.itemsize > 8 and isinstance(value, Load) and value.view.dtype == out.dtype:
             self.map(out.reinterpret(torch.int64), value.view.reinterpret(torch.int64))
+        elif torch.complex128 in (out.dtype, isinstance(value, Load) and value.view.dtype):
+            for target, part in assignments(out, *parts(value)):
+                self.map(target, part)
         elif out.count:
             order = stride_order(out.strides)
             value = _each_view(value, lambda view: view.expand(out.shape).permute(order))

@@ -29,6 +29,10 @@ spirv_execution_mode(capabilities = [4467], 4462, 16);  // RoundingModeRTE
 #include "index.glsl"
 #include "storage.glsl"
 #include "math.glsl"
+#if USES_DOUBLE
+#include "float64.glsl"
+#include "math64.glsl"
+#endif
 
 layout(push_constant) uniform Pushed { PUSHED } pushed;
 INDEX_TYPES

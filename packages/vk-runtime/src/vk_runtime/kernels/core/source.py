@@ -9,9 +9,12 @@ from ...driver.adapter import Adapter
 from .storage import e4m3_overflow
 
 Define = str | int | Path
-"""A path names a file that the kernel brings in with `#include NAME`."""
+"""A path names a file that the kernel brings in with `#include NAME`.
 
-_INCLUDE = re.compile(r'^[ \t]*#include (?:"(.+)"|(\w+))$', re.MULTILINE)
+`#include NAME as x` also turns each OWN(name) in it into x_name, so that a file can be included more than once.
+"""
+
+_INCLUDE = re.compile(r'^[ \t]*#include (?:"(.+)"|(\w+))(?: as (\w+))?$', re.MULTILINE)
 _PRELUDE = Path(__file__).with_name("prelude.glsl")
 
 
@@ -19,7 +22,8 @@ _PRELUDE = Path(__file__).with_name("prelude.glsl")
 def _expand(file: Path, named: tuple[tuple[str, Path], ...]) -> str:
     def included(match: re.Match[str]) -> str:
         target = file.parent / match[1] if match[1] else dict(named).get(match[2])
-        return _expand(target, named) if target else ""
+        text = _expand(target, named) if target else ""
+        return re.sub(r"\bOWN\((\w*)\)", rf"{match[3]}_\1", text) if match[3] else text
 
     return _INCLUDE.sub(included, file.read_text(encoding="utf-8"))
 
@@ -31,6 +35,8 @@ def assemble(file: Path, defines: Mapping[str, Define], adapter: Adapter) -> str
         "FP16_ROUNDING": adapter.fp16_rounding,
         "FP16_SUBNORMALS": adapter.fp16_subnormals,
         "KEEPS_NON_FINITE": adapter.keeps_non_finite,
+        "FLOAT64": adapter.float64,
+        "USES_DOUBLE": any("f64" in str(value) or "Double" in str(value) for value in defines.values()),
         "E4M3_OVERFLOW": e4m3_overflow(),
         **defines,
     }

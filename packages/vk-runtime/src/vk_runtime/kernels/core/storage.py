@@ -11,12 +11,13 @@ from .view import Unsupported
 
 
 class Arithmetic(enum.Enum):
-    """Each value is a GLSL type. storage.glsl converts to it with `to_<type>`."""
+    """Each value is a GLSL type. storage.glsl or float64.glsl converts to it with `to_<type>`."""
 
     BOOL = "bool"
     INT = "int"
     LONG = "int64_t"
     FLOAT = "float"
+    DOUBLE = "Double"
     COMPLEX = "vec2"
 
 
@@ -42,6 +43,7 @@ STORAGE = {
     torch.float16: Storage("f16", Arithmetic.FLOAT),
     torch.bfloat16: Storage("bf16", Arithmetic.FLOAT),
     torch.float32: Storage("f32", Arithmetic.FLOAT),
+    torch.float64: Storage("f64", Arithmetic.DOUBLE),
     torch.complex64: Storage("c64", Arithmetic.COMPLEX),
 }
 NATURAL_DTYPE = {
@@ -49,6 +51,7 @@ NATURAL_DTYPE = {
     Arithmetic.INT: torch.int32,
     Arithmetic.LONG: torch.int64,
     Arithmetic.FLOAT: torch.float32,
+    Arithmetic.DOUBLE: torch.float64,
     Arithmetic.COMPLEX: torch.complex64,
 }
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -79,6 +82,8 @@ def scalar_bits(arithmetic: Arithmetic, value: complex) -> int:
     """A Python number as the bits of the arithmetic's natural dtype."""
     if arithmetic is Arithmetic.FLOAT:
         return float_bits(value.real)
+    if arithmetic is Arithmetic.DOUBLE:
+        return int.from_bytes(struct.pack("<d", value.real), "little")
     if arithmetic is Arithmetic.COMPLEX:
         return float_bits(value.real) | float_bits(value.imag) << 32
     return bool(value) if arithmetic is Arithmetic.BOOL else int(value.real) & (1 << 64) - 1

@@ -1,4 +1,4 @@
-"""Plans gathers: every operator that reads through index tensors is one."""
+"""Plans gathers and scatters: every operator that reads or writes through index tensors is one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,13 +6,14 @@ from pathlib import Path
 
 import torch
 
-from ..core.arguments import LARGEST_INDEX, Argument, Index, Read
+from ..core.arguments import LARGEST_INDEX, Argument, Index, Read, Write
 from ..core.expression import Expression
 from ..core.kernel import BYTE_COST, Kernel, access
 from ..core.plan import Plan
 from ..core.source import Define
 from ..core.storage import STORAGE, Arithmetic, storage
 from ..core.view import Unsupported, View, stride_order
+from ..reduction.reduce import SUM, Combination, accumulator
 
 THREADS = 256
 FOLDER = Path(__file__).parent
@@ -105,6 +106,30 @@ def gather(plan: Plan, out: View, selection: Selection) -> View:
     )
     plan.launch(kernel, out.permute(order))
     return out
+
+
+def scatter(plan: Plan, selection: Selection, values: View, combination: Combination | None = None) -> None:
+    """Where indices repeat, the order in which values arrive is not fixed."""
+    dtype, count = values.dtype, selection.base.count
+    if not count:
+        return None
+    if combination and dtype.itemsize > 4 and (dtype, combination) != (torch.int64, SUM):
+        raise Unsupported(f"no atomic operations on {dtype}")
+    values = values.expand(selection.base.shape)
+    if dtype not in STORAGE and not combination:
+        words = selection.as_words()
+        return scatter(plan, words, values.reinterpret(words.base.dtype))
+    arguments, defines = selection.permute(range(values.rank)).describe(plan)
+    if combination:
+        stored = storage(dtype)
+        defines |= combination.defines(accumulator(dtype))
+        defines["ENCODE(x)"] = f"encode_{stored.name}(to_{stored.arithmetic.value}(x))"
+    arguments |= {"values": Read(values), "target": Write(selection.base.strided((), ()))}
+    cost = (16 if combination else 2) * BYTE_COST * count * dtype.itemsize
+    groups = -(-count // THREADS)
+    return plan.launch(
+        Kernel(FOLDER / "scatter.comp", "indexing", f"scatter {count}", groups, cost, arguments, defines)
+    )
 
 
 def number(plan: Plan, out: View, value: Expression | None = None) -> View:

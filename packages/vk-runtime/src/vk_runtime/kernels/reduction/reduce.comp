@@ -1,4 +1,4 @@
-// Combines TERM(x) over `steps` elements for each of `count` outputs, in `parts` partial results.
+// Combines TERM, a formula in x and y, over `steps` elements for each of `count` outputs, in `parts` partial results.
 //
 // A workgroup is a tile of `lanes` threads along the steps by THREADS / lanes outputs. Neighbouring threads read
 // neighbouring memory: the source is [count, steps], or [steps, count] if ACROSS, where each thread then
@@ -8,12 +8,17 @@ const uint KEPT = ACROSS != 0 ? WIDTH : 1, TAKEN = WIDTH / KEPT;
 shared Total totals[KEPT][THREADS];
 
 void read_terms(uint target, uint step, out Total terms[WIDTH]) {
+    uint position = ACROSS != 0 ? step * args.count + target : target * args.steps + step;
     Source values[WIDTH];
-    read_source(ACROSS != 0 ? step * args.count + target : target * args.steps + step, values);
+    read_source(position, values);
+#if PAIRED
+    Other others[WIDTH];
+    read_other(position, others);
+#endif
     UNROLLED(i, WIDTH) {
         Operand x = TO_OPERAND(values[i]);
-#if CENTRED
-        Operand centre = TO_OPERAND(read_centre(target + i % KEPT));
+#if PAIRED
+        Operand y = TO_OPERAND(others[i]);
 #endif
 #if NUMBERED
         terms[i] = TERM ? int(step + i % TAKEN) : 0x7fffffff;

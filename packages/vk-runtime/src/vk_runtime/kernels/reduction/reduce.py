@@ -60,10 +60,10 @@ def reduce(
     combination: Combination,
     arithmetic: Arithmetic | None = None,
     term: str = "x",
-    centre: View | None = None,
+    other: View | None = None,
     numbered: bool = False,
 ) -> View:
-    """Combines `term`, a formula in each element `x` and its output's `centre`, over the dimensions.
+    """Combines `term`, a formula in each element `x` and the matching one `y` of `other`, over the dimensions.
 
     The result keeps them with size 1, and has the arithmetic's natural dtype. If `numbered`, the term is a condition,
     and what is combined is the row-major position of each element that meets it.
@@ -83,7 +83,8 @@ def reduce(
 
     innermost = [dim for dim in order if source.shape[dim] > 1 and source.strides[dim]][-1:]
     across = bool(innermost) and innermost[0] in kept
-    read = source.permute(reduced + kept if across else kept + reduced)
+    nesting = reduced + kept if across else kept + reduced
+    read = source.permute(nesting)
     run = count if across else length
     widths = (4,) if across or source.dtype.itemsize > 2 else (8, 4)
     width = next((width for width in widths if run % width == 0 and access(read, width) == "ADJACENT"), 1)
@@ -101,7 +102,7 @@ def reduce(
     totals = plan.empty((parts, count), out.dtype) if parts > 1 else out.permute(order)
     arguments: dict[str, Argument] = {
         "source": Read(read),
-        **({"centre": Read(centre.permute(order))} if centre else {}),
+        **({"other": Read(other.expand(source.shape).permute(nesting))} if other else {}),
         "totals": Write(totals),
         "count": count,
         "steps": length,
@@ -111,7 +112,8 @@ def reduce(
     }
     defines = {
         "ACROSS": across,
-        "CENTRED": centre is not None,
+        "PAIRED": other is not None,
+        "Other": storage((other or source).dtype).arithmetic.value,
         "NUMBERED": numbered,
         "Source": storage(source.dtype).arithmetic.value,
         "Operand": operand.value,
@@ -119,7 +121,7 @@ def reduce(
         "TERM": glsl(term, operand),
         **combination.defines(total),
     }
-    cost = BYTE_COST * source.count * source.dtype.itemsize
+    cost = BYTE_COST * source.count * (source.dtype.itemsize + 32 * (operand is Arithmetic.DOUBLE))
     plan.launch(
         Kernel(_FILE, "reduction", f"reduce {count}x{length}", tiles * parts, cost, arguments, defines, _THREADS, width)
     )
