@@ -119,7 +119,9 @@ def _matrix_shapes(handle: Any, component: int) -> set[MatrixShape]:
         if entry.AType == entry.BType == component
         and entry.CType == entry.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
         and entry.scope == vk.VK_SCOPE_SUBGROUP_KHR
-        and {entry.MSize, entry.NSize, entry.KSize} <= {8, 16}
+        and {entry.MSize, entry.NSize} <= {8, 16}
+        # Attention feeds one product to the next. This leaves out the first Arc cards, whose units gain nothing anyway.
+        and entry.NSize == entry.KSize
     }
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from .adapter import Adapter
 
-_INTEL = 0x8086
 NO_MATRIX: Mapping[str, Any] = {"matrix_shape": None, "bf16_matrix": False}
 
 
@@ -22,11 +21,6 @@ QUIRKS = [
         applies=lambda adapter: adapter.driver in ("amd", "amdvlk") and not adapter.bf16_matrix,
         sets=NO_MATRIX,
         because="the driver lists cooperative matrices on cards that only emulate them; bf16 marks real matrix units",
-    ),
-    Quirk(
-        applies=lambda adapter: adapter.vendor_id == _INTEL and adapter.matrix_shape == (8, 8, 16),
-        sets=NO_MATRIX,
-        because="cooperative matrices are slower than plain arithmetic on the first generation of Arc",
     ),
 ]
 

@@ -1,1 +1,83 @@
-"""."""
+"""Scaled dot-product attention."""
+
+import math
+
+import numpy
+import torch
+
+from ...kernels.attention.banded import banded
+from ...kernels.attention.flash import LARGEST_HEAD, Attention, flash
+from ...kernels.core.plan import Plan
+from ...kernels.core.storage import require_floats
+from ...kernels.core.view import Unsupported, View
+from ...kernels.product.loader import CHUNK, is_aligned
+from ..registry import aten, plans
+
+
+def _aligned(plan: Plan, view: View) -> View:
+    """The view, or a copy whose last dimension is adjacent and padded with zeros to whole chunks."""
+    if is_aligned(view):
+        return view
+    size = view.shape[-1]
+    padded = plan.empty((*view.shape[:-1], -(-size // CHUNK) * CHUNK), view.dtype)
+    plan.map(padded.narrow(-1, 0, size), view)
+    plan.map(padded.narrow(-1, size, -size % CHUNK), plan.scalar(0.0))
+    return padded
+
+
+@plans(aten.scaled_dot_product_attention.default)
+def attention(
+    plan: Plan,
+    query: View,
+    key: View,
+    value: View,
+    attn_mask: View | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> View:
+    views = (query, key, value)
+    require_floats(*(view.dtype for view in views))
+    if dropout_p or (scale is not None and scale <= 0):
+        raise Unsupported("dropout, or a scale that is not positive")
+    if min(view.rank for view in views) < 2 + enable_gqa or not all(view.count for view in views):
+        raise Unsupported("empty or invalid arguments")
+    (queries, depth), (keys, values) = query.shape[-2:], value.shape[-2:]
+    repeats = query.shape[-3] // key.shape[-3] if enable_gqa else 1
+    grouped = repeats > 1
+    if grouped and not query.shape[-3] == repeats * key.shape[-3] == repeats * value.shape[-3]:
+        raise Unsupported("keys and values are grouped differently")
+    try:
+        batch = numpy.broadcast_shapes(
+            query.shape[:-2], *((*view.shape[:-3], 1) if grouped else view.shape[:-2] for view in (key, value))
+        )
+    except ValueError:
+        raise Unsupported("invalid arguments") from None
+    mask = attn_mask and attn_mask.expand((*batch, queries, keys))
+    if key.shape[-2:] != (keys, depth) or (
+        mask and (is_causal or mask.dtype not in (torch.bool, torch.float32, query.dtype))
+    ):
+        raise Unsupported("invalid arguments")
+
+    def by_group(view: View) -> View:
+        return view.split(-3, view.shape[-3] // repeats, repeats) if grouped else view
+
+    query, key, value = (_aligned(plan, view) for view in views)
+    query = by_group(query.expand((*batch, *query.shape[-2:])))
+    key, value = (
+        (view.unsqueeze(-3) if grouped else view).expand((*query.shape[:-2], *view.shape[-2:])) for view in (key, value)
+    )
+    problem = Attention(query, key, value, mask and by_group(mask), is_causal, scale or 1 / math.sqrt(depth))
+
+    # As on other devices, heads lie inside queries, so that joining them afterwards copies nothing.
+    order = (0, 2, 1, 3) if len(batch) == 2 else tuple(range(len(batch) + 2))
+    out = plan.empty((*batch, queries, value.shape[-1]), query.dtype, order)
+    if max(depth, values) <= LARGEST_HEAD:
+        flash(plan, problem, out.permute(order), batch[1] if len(batch) == 2 else 1)
+    else:
+        banded(plan, problem, by_group(out))
+    if out.shape[-1] == values:
+        return out
+    return plan.map(plan.empty((*batch, queries, values), query.dtype, order), out.narrow(-1, 0, values))

@@ -1,1 +1,80 @@
-"""."""
+"""Linear layers and matrix products."""
+
+import math
+
+from ...kernels.core.expression import Expression, Result, formula
+from ...kernels.core.plan import Plan
+from ...kernels.core.storage import FLOATS, require_floats
+from ...kernels.core.view import Unsupported, View
+from ...kernels.product.loader import lined_up, strided
+from ...kernels.product.product import product
+from ...kernels.product.tiles import Problem
+from ..registry import aten, plans
+from .algebra import plain_product
+
+
+@plans(aten.linear.default)
+def linear(plan: Plan, source: View, weight: View, bias: View | None = None) -> View:
+    require_floats(*(view.dtype for view in (source, weight, bias) if view))
+    if weight.rank != 2 or source.shape[-1:] != weight.shape[1:]:
+        raise Unsupported("invalid arguments")
+    problem = Problem(1, math.prod(source.shape[:-1]), *weight.shape)
+    a, b = lined_up(plan, source, problem.columns), lined_up(plan, weight, problem.rows)
+    out = plan.empty((*source.shape[:-1], problem.columns), source.dtype)
+    value = bias and formula("sum + bias", sum=Result(), bias=bias)
+    product(plan, strided(a), strided(b), problem, source.dtype, out, value)
+    return out
+
+
+def _multiply(plan: Plan, left: View, right: View, rank: int, value: Expression | None = None) -> View:
+    batch = left.shape[:-2]
+    if not left.rank == right.rank == rank or right.shape[:-1] != (*batch, left.shape[-1]):
+        raise Unsupported("invalid arguments")
+    if left.dtype not in FLOATS:
+        return plain_product(plan, left, right)
+    require_floats(left.dtype, right.dtype)
+    problem = Problem(math.prod(batch), left.shape[-2], right.shape[-1], left.shape[-1])
+    a, b = lined_up(plan, left, problem.columns), lined_up(plan, right, problem.rows, transposed=True)
+    out = plan.empty((*batch, problem.rows, problem.columns), left.dtype)
+    product(plan, strided(a, len(batch)), strided(b, len(batch)), problem, left.dtype, out, value)
+    return out
+
+
+def _scaled_sum(plan: Plan, addend: View, left: View, beta: float, alpha: float) -> Expression:
+    require_floats(addend.dtype, left.dtype)
+    scaled = formula("alpha * sum", alpha=plan.scalar(alpha), sum=Result())
+    return formula("beta * addend + scaled", beta=plan.scalar(beta), addend=addend, scaled=scaled) if beta else scaled
+
+
+@plans(aten.mm.default)
+def mm(plan: Plan, left: View, right: View) -> View:
+    return _multiply(plan, left, right, 2)
+
+
+@plans(aten.bmm.default)
+def bmm(plan: Plan, left: View, right: View) -> View:
+    return _multiply(plan, left, right, 3)
+
+
+@plans(aten.addmm.default)
+def addmm(plan: Plan, addend: View, left: View, right: View, *, beta: float = 1, alpha: float = 1) -> View:
+    return _multiply(plan, left, right, 2, _scaled_sum(plan, addend, left, beta, alpha))
+
+
+@plans(aten.baddbmm.default)
+def baddbmm(plan: Plan, addend: View, left: View, right: View, *, beta: float = 1, alpha: float = 1) -> View:
+    return _multiply(plan, left, right, 3, _scaled_sum(plan, addend, left, beta, alpha))
+
+
+@plans(aten.mv.default)
+def mv(plan: Plan, matrix: View, vector: View) -> View:
+    if (matrix.rank, vector.rank) != (2, 1):
+        raise Unsupported("invalid arguments")
+    return linear(plan, vector, matrix)
+
+
+@plans(aten.dot.default)
+def dot(plan: Plan, left: View, right: View) -> View:
+    if (left.rank, right.rank) != (1, 1):
+        raise Unsupported("invalid arguments")
+    return linear(plan, left, right.unsqueeze(0)).strided((), ())

@@ -1,0 +1,1 @@
+"""Scaled dot-product attention, in memory that is linear in the sequence."""

@@ -1,0 +1,40 @@
+// Multiplies tiles on matrix units. DOWN x ACROSS subgroups each own OWN_ROWS x OWN_COLUMNS matrices of sums.
+
+#include "cooperative.glsl"
+
+const uint OWN_ROWS = ROWS / DOWN / MATRIX_ROWS, OWN_COLUMNS = COLUMNS / ACROSS / MATRIX_SIDE;
+const uint PITCH = DEPTH / 8 + 1;  // in quads; the spare one keeps rows in different banks
+const uint A_QUADS = ROWS * PITCH, STAGE_QUADS = (ROWS + COLUMNS) * PITCH;
+
+Sum sums[OWN_ROWS][OWN_COLUMNS];
+uint own_top = gl_SubgroupID % DOWN * (ROWS / DOWN);
+uint own_left = gl_SubgroupID / DOWN * (COLUMNS / ACROSS);
+
+const uint a_START = 0, b_START = A_QUADS;
+#define STASH(side, stage, row, chunk, fetched, real) \
+    tiles[stage * STAGE_QUADS + side##_START + (row) * PITCH + chunk] = real ? side##_halves(fetched) : uvec4(0);
+
+void clear_sums() { UNROLLED(i, OWN_ROWS) UNROLLED(j, OWN_COLUMNS) sums[i][j] = Sum(0.0); }
+
+void multiply(uint stage) {
+    uint a_first = stage * STAGE_QUADS + own_top * PITCH, b_first = stage * STAGE_QUADS + A_QUADS + own_left * PITCH;
+    UNROLLED(k, DEPTH / MATRIX_SIDE) {
+        Left a[OWN_ROWS];
+        UNROLLED(i, OWN_ROWS) coopMatLoad(a[i], tiles, a_first + i * MATRIX_ROWS * PITCH + k * MATRIX_SIDE / 8, PITCH, BY_ROWS);
+        UNROLLED(j, OWN_COLUMNS) {
+            Right b;
+            coopMatLoad(b, tiles, b_first + j * MATRIX_SIDE * PITCH + k * MATRIX_SIDE / 8, PITCH, BY_COLUMNS);
+            UNROLLED(i, OWN_ROWS) sums[i][j] = coopMatMulAdd(a[i], b, sums[i][j]);
+        }
+    }
+}
+
+// `corner` is the tile's first position, and `rows` and `columns` are what remains of the output from there.
+void emit_sums(uint corner, uint rows, uint columns, uint pitch) {
+    UNROLLED(i, OWN_ROWS) UNROLLED(j, OWN_COLUMNS / STRIP_TILES) {
+        Sum strip[STRIP_TILES];
+        UNROLLED(tile, STRIP_TILES) strip[tile] = sums[i][j * STRIP_TILES + tile];
+        uint top = own_top + i * MATRIX_ROWS, left = own_left + j * STRIP_COLUMNS;
+        emit_strip(strip, gl_SubgroupID * STRIP_QUADS, corner, top, left, rows, columns, pitch);
+    }
+}

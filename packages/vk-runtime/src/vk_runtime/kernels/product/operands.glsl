@@ -1,0 +1,5 @@
+// The two loaders of a product, as a_* and b_*.
+
+#include "halves.glsl"
+#include A_LOADER as a
+#include B_LOADER as b

@@ -1,0 +1,75 @@
+"""Linear layers, matrix products and convolutions against the CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from runtime.checks import FLOATS, check, laid_out, layouts, seeded
+
+dtypes = st.sampled_from([torch.float16, *FLOATS])
+sizes = st.sampled_from([0, 1, 3, 4, 8, 17, 40, 64, 130])
+
+
+@settings(max_examples=14)
+@given(rows=sizes, columns=sizes, depth=sizes, dtype=dtypes, layout=layouts, bias=st.booleans())
+@example(rows=200, columns=264, depth=72, dtype=torch.float16, layout="contiguous", bias=True)
+@example(rows=9, columns=16, depth=4104, dtype=torch.float16, layout="contiguous", bias=True)
+@example(rows=1, columns=70, depth=2048, dtype=torch.bfloat16, layout="contiguous", bias=True)
+def test_linear(tier, rows, columns, depth, dtype, layout, bias):
+    source, weight = (
+        laid_out(seeded(size, depth, dtype=dtype, seed=n), layout) for n, size in enumerate((rows, columns))
+    )
+    check(F.linear, source, weight, seeded(columns, dtype=dtype) if bias else None, kind="linear" if depth else None)
+
+
+@settings(max_examples=6)
+@given(batch=st.integers(1, 3), rows=sizes, columns=sizes, depth=sizes.filter(bool), dtype=dtypes, layout=layouts)
+def test_batched(tier, batch, rows, columns, depth, dtype, layout):
+    left = laid_out(seeded(batch, rows, depth, dtype=dtype), layout)
+    right = laid_out(seeded(batch, depth, columns, dtype=dtype, seed=1), layout)
+    check(torch.baddbmm, seeded(columns, dtype=dtype), left, right, beta=0.5, alpha=-2, kind="linear")
+
+
+def test_sums_that_pass_fp16_on_the_way_are_kept(tier):
+    source = torch.full((8, 64), 200.0, dtype=torch.float16)
+    weight = torch.cat([source[:, :32], -source[:, :31], source[:, :1] / 200], 1)
+    assert check(F.linear, source, weight, kind="linear").cpu().isfinite().all()
+
+
+def test_bf16_beyond_the_range_of_fp16(tier):
+    scales = torch.logspace(-12, 12, 40)[:, None]
+    source, weight = (seeded(40, 64) * scales).bfloat16(), (seeded(24, 64) * 1e7).bfloat16()
+    result = check(F.linear, source, weight, kind="linear").cpu().double()
+    torch.testing.assert_close(result / scales, source.double() @ weight.double().T / scales, rtol=2**-8, atol=1e3)
+
+
+@st.composite
+def convolutions(draw):
+    axes = draw(st.integers(1, 3))
+
+    def each(low, high):
+        return tuple(draw(st.integers(low, high)) for _ in range(axes))
+
+    groups, transposed = draw(st.integers(1, 2)), draw(st.booleans())
+    inputs, outputs = draw(st.sampled_from([1, 3, 8, 16])), draw(st.sampled_from([1, 5, 8]))
+    taps, dtype = each(1, 3), draw(dtypes)
+    image = laid_out(seeded(draw(st.integers(1, 2)), groups * inputs, *each(5, 9), dtype=dtype), draw(layouts))
+    weight = seeded(*((groups * inputs, outputs) if transposed else (groups * outputs, inputs)), *taps, dtype=dtype)
+    stride = each(1, 3)
+    extra = tuple(draw(st.integers(0, step - 1)) * transposed for step in stride)
+    bias = seeded(groups * outputs, dtype=dtype)
+    return image, weight, bias, stride, each(0, 2), each(1, 2), transposed, extra, groups
+
+
+@settings(max_examples=12)
+@given(convolutions())
+def test_convolution(tier, arguments):
+    check(torch.convolution, *arguments, kind="convolution")
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_convolution_as_models_use_it(tier, taps):
+    image, weight = seeded(2, 32, 13, 18, dtype=torch.float16), seeded(48, 32, taps, taps, dtype=torch.float16)
+    result = check(F.conv2d, image, weight, seeded(48, dtype=torch.float16), padding=taps // 2, kind="convolution")
+    assert result.is_contiguous()
