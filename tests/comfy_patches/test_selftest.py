@@ -1,0 +1,138 @@
+"""Self-tests and the choice of device, on a driver that is made to miscompute."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import vk_runtime
+from comfyui_vulkan import selection, selftest, trials
+from comfyui_vulkan.selftest import Verdict
+from comfyui_vulkan.trials import Kind, Trial
+from vk_runtime.backend import devices
+
+SHAPES = [(64, 64), (64, 64)]
+
+
+@pytest.fixture
+def driver(open_device, monkeypatch, tmp_path):
+    """Makes `linear` the only kind. Its result passes through `driver.effect` while the GPU computes it."""
+
+    class Driver:
+        runs = 0
+
+        def effect(self, result):
+            return result
+
+    def linear(x, weight):
+        result = F.linear(x, weight)
+        if x.device.type != "vk":
+            return result
+        state.runs += 1
+        return state.effect(result)
+
+    state = Driver()
+    trial = Trial("square", linear, SHAPES, trials.FP16)
+    for module in (selftest, selection):
+        monkeypatch.setattr(module, "KINDS", {"linear": Kind([trial], trial, uses_matrix_units=True)})
+    open_device(VKRT_STRICT="0", VKRT_VALIDATE="0", VKRT_CACHE=str(tmp_path))
+    return state
+
+
+def pose_as(monkeypatch, **facts):
+    adapter = dataclasses.replace(torch.vk.get_device_properties(), **facts)
+    monkeypatch.setattr(selection, "open_adapters", lambda: [adapter])
+
+
+def where_linear_runs():
+    x = torch.ones(64, 64, dtype=torch.float16, device="vk")
+    vk_runtime.statistics.take()
+    assert F.linear(x, x).cpu().eq(64).all()
+    if vk_runtime.statistics.take()["cpu"]:
+        return "cpu"
+    return "portable" if "linear" in devices.gpu().portable_only else "matrix"
+
+
+def spoil(result):
+    result[5, 7] += 1
+    return result
+
+
+def lose_device(result):
+    raise vk_runtime.DeviceLost("injected")
+
+
+def test_sound_driver_keeps_everything(driver):
+    [gpu] = selection.select("force").gpus
+    assert gpu.verdicts == {"linear": Verdict()}
+    assert where_linear_runs() == "matrix"
+
+
+@pytest.mark.parametrize("fault", [spoil, lose_device])
+def test_failing_matrix_kernel_drops_to_portable(driver, fault):
+    driver.effect = lambda result: result if devices.gpu().portable_only else fault(result)
+    [gpu] = selection.select("force").gpus
+    assert "linear: matrix kernel FAILED, runs on the portable one (square in float16" in gpu.summary()[-1]
+    assert where_linear_runs() == "portable"
+
+
+def test_failing_portable_kernel_drops_to_the_cpu(driver):
+    driver.effect = spoil
+    [gpu] = selection.select("force").gpus
+    assert "FAILED, runs on the CPU (square in float16: 1 of 4096 values are wrong)" in gpu.summary()[-1]
+    assert where_linear_runs() == "cpu"
+
+
+def test_results_are_remembered_and_enforced(driver, tmp_path):
+    driver.effect = spoil
+    first = selftest.verdicts(0, fresh=False, timed=True)
+    torch.vk.reset()
+    driver.runs = 0
+    assert selftest.verdicts(0, fresh=False, timed=True) == first
+    assert (driver.runs, where_linear_runs()) == (0, "cpu")
+
+    torch.vk.reset()
+    driver.effect = lambda result: result
+    [entry] = (tmp_path / "self-tests").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-3])
+    assert selftest.verdicts(0, fresh=False, timed=True)["linear"].fault is None
+
+
+def test_force_and_another_tier_test_again(driver, monkeypatch):
+    selftest.verdicts(0, fresh=False, timed=True)
+    driver.runs = 0
+    selection.select("force")
+    assert driver.runs
+
+    driver.runs = 0
+    monkeypatch.setenv("VKRT_TIER", "portable")
+    torch.vk.reset()
+    selftest.verdicts(0, fresh=False, timed=True)
+    assert driver.runs
+
+
+@pytest.mark.parametrize(("gpu_seconds", "chosen"), [(0.5, True), (2.0, False)])
+def test_auto_takes_only_a_faster_gpu(driver, monkeypatch, gpu_seconds, chosen):
+    pose_as(monkeypatch, kind="integrated")
+    monkeypatch.setattr(selftest, "_seconds", lambda trial, dtype, on, wait: gpu_seconds if on.type == "vk" else 1.0)
+    found = selection.select("auto")
+    assert bool(found.gpus) == chosen
+    assert chosen or "has 0.50x the CPU's speed" in found.why_cpu
+
+
+@pytest.mark.parametrize(("facts", "reason"), [({"driver": "dzn", "kind": "discrete"}, "dzn"), ({}, "software driver")])
+def test_auto_never_takes(driver, monkeypatch, facts, reason):
+    pose_as(monkeypatch, **facts)
+    found = selection.select("auto")
+    assert not found.gpus
+    assert reason in found.why_cpu
+    assert selection.select("force").gpus
+
+
+@pytest.mark.parametrize("mode", ["auto", "force"])
+def test_unknown_device_stops_start_up(driver, monkeypatch, mode):
+    monkeypatch.setenv("PYTORCH_VULKAN_DEVICE", "Voodoo")
+    torch.vk.reset()
+    with pytest.raises(SystemExit, match=r"'Voodoo'.*llvmpipe"):
+        selection.select(mode)
