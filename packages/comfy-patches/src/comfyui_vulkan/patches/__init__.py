@@ -7,6 +7,7 @@ PATCHES = [
     Patch("startup:create_model_folders", "folder_paths", on_cpu=True, required=False),
     Patch("startup:add_model_tools", "nodes", on_cpu=True, required=False),
     Patch("cuda:disable_kitchen_backend", "comfy.quant_ops"),
+    Patch("kitchen:add_backend", "comfy.quant_ops", required=False),
     Patch("cuda:redirect_calls", "comfy.model_management"),
     Patch("device:use_vulkan", "comfy.model_management"),
     Patch("device:list_all_gpus", "comfy.model_management", required=False),

@@ -1,0 +1,1 @@
+"""Fused operators, as a backend of comfy-kitchen and as shortcuts through the models."""
