@@ -68,6 +68,7 @@ class Adapter:
     matrix_subgroup_size: int = 0
     matrix_shape: MatrixShape | None = None
     bf16_matrix: bool = False
+    subgroup_barriers: bool = True
     fp16_arithmetic: bool = False
     fp16_rounding: bool = False
     """Conversion to fp16 can be told to round to even."""

@@ -22,6 +22,11 @@ QUIRKS = [
         sets=NO_MATRIX,
         because="the driver lists cooperative matrices on cards that only emulate them; bf16 marks real matrix units",
     ),
+    Quirk(
+        applies=lambda adapter: adapter.driver == "llvmpipe",
+        sets={"subgroup_barriers": False},
+        because="it takes one for a barrier of the whole workgroup; its subgroups run in lockstep, and need none",
+    ),
 ]
 
 

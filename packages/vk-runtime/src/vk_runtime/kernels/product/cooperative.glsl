@@ -3,6 +3,9 @@
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
+#if !SUBGROUP_BARRIERS
+#define subgroupBarrier subgroupMemoryBarrierShared
+#endif
 #if BF16_MATRIX
 #extension GL_EXT_bfloat16 : require
 #define Half bfloat16_t

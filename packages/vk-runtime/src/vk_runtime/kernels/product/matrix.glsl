@@ -10,6 +10,9 @@ Sum sums[OWN_ROWS][OWN_COLUMNS];
 uint own_top = gl_SubgroupID % DOWN * (ROWS / DOWN);
 uint own_left = gl_SubgroupID / DOWN * (COLUMNS / ACROSS);
 
+// Eight threads store at once. Where they cover two rows, those lie four apart, and so in different banks.
+uint loaded_row(uint run) { return DEPTH == 32 ? run & ~7u | (run & 1) << 2 | run >> 1 & 3 : run; }
+
 const uint a_START = 0, b_START = A_QUADS;
 #define STASH(side, stage, row, chunk, fetched, real) \
     tiles[stage * STAGE_QUADS + side##_START + (row) * PITCH + chunk] = real ? side##_halves(fetched) : uvec4(0);

@@ -49,6 +49,7 @@ def cooperative_defines(adapter: Adapter, dtype: torch.dtype) -> dict[str, Defin
         "MATRIX_ROWS": adapter.matrix_shape.rows,
         "MATRIX_SIDE": adapter.matrix_shape.columns,
         "SUBGROUP_SIZE": adapter.matrix_subgroup_size,
+        "SUBGROUP_BARRIERS": adapter.subgroup_barriers,
         "BF16_MATRIX": dtype == torch.bfloat16,
     }
 

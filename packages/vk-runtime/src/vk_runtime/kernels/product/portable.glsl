@@ -20,6 +20,8 @@ float sums[OWN_ROWS][OWN_COLUMNS];
 uint row_of(uint i) { return (i / 4 * DOWN + down) * 4 + i % 4; }
 uint column_of(uint j) { return (j / 4 * ACROSS + across) * 4 + j % 4; }
 
+uint loaded_row(uint run) { return run; }
+
 void stash_word(uint quad, uint row, uint word) { tiles[quad + row / 4][row % 4] = word; }
 void a_stash(uint stage, uint row, uint chunk, uint i, uint word) {
     stash_word(stage * STAGE_QUADS + chunk * A_CHUNK + i * (ROWS / 4), row, word);

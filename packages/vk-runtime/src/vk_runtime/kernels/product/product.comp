@@ -14,7 +14,7 @@ const uint B_LOADS = (COLUMNS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
 const uint BAND = 8;
 
 uint own_chunk = thread % CHUNKS;
-uint own_row = thread / CHUNKS;
+uint own_row = loaded_row(thread / CHUNKS);
 a_Row a_rows[A_LOADS];
 b_Row b_rows[B_LOADS];
 a_Chunk a_chunks[A_LOADS];
