@@ -77,6 +77,20 @@ def open_device(name: str) -> torch.device:
         raise ModelUtilsError(f"device {name} is not usable: {error}") from error
 
 
+@contextmanager
+def _dropping_frames() -> Iterator[None]:
+    """Whoever keeps the exception must not keep, through its traceback, the tensors of the unit that failed."""
+    try:
+        yield
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+
+
+@_dropping_frames()
 def execute(job: Job, units: Iterable[Unit], writer: Writer | None, device: torch.device, progress: Progress) -> int:
     """Runs the units and returns how many tensors they wrote.
 
@@ -90,7 +104,7 @@ def execute(job: Job, units: Iterable[Unit], writer: Writer | None, device: torc
     total = sum(unit.read_bytes + unit.write_bytes for unit in ordered)
     done = written = 0
     progress(done, total)
-    with _dropping_frames(), torch.no_grad(), closing(_load(ordered, budget, device.type == "cuda")) as loaded:
+    with torch.no_grad(), closing(_load(ordered, budget, device.type == "cuda")) as loaded:
         for unit, tensors in loaded:
             if writer and unit.read_bytes > budget / 2:
                 writer.drain()
@@ -102,19 +116,6 @@ def execute(job: Job, units: Iterable[Unit], writer: Writer | None, device: torc
             done += unit.read_bytes + unit.write_bytes
             progress(done, total)
     return written
-
-
-@contextmanager
-def _dropping_frames() -> Iterator[None]:
-    """Whoever keeps the exception must not keep, through its traceback, the tensors of the unit that failed."""
-    try:
-        yield
-    except BaseException as error:
-        cause: BaseException | None = error
-        while cause:
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
-        raise
 
 
 def _load(units: Sequence[Unit], budget: int, pin: bool) -> Generator[tuple[Unit, Tensors], None, None]:

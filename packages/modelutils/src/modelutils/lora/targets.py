@@ -1,5 +1,6 @@
 """Works out which weight each patch means, however its root is spelt, with or without the model at hand."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from modelutils.maths.slabs import LowRank, Matrix, dense, fit
 from modelutils.storage.source import Tensors
 
 _TEXT_ROOT = re.compile(
-    r"(?:lora_(?:prior_)?te(?P<kohya>\d?)_|text_encoder(?:_(?P<diffusers>\d))?\."
+    r"(?:lora_(?P<prior>prior_)?te(?P<kohya>\d?)_|text_encoder(?:_(?P<diffusers>\d))?\."
     r"|text_encoders\.(?:(?P<encoder>\w+?)\.)?transformer\.)(?P<layer>.*)",
     re.DOTALL,
 )
@@ -103,10 +104,10 @@ class Member:
 
     def apply(self, weight: Tensor, tensors: Tensors, strength: float) -> None:
         """Patches an fp32 weight in place, as ComfyUI's LoRA loader does. It must have grown already, if it is to."""
-        if self.start is not None or self.patch.grows:
-            weight = weight[self.start or 0 :][: self.patch.shape[0]]
-        if self.patch.grows:
-            weight = weight[:, : self.patch.shape[1]]
+        rows, *columns = flat(self.patch.shape)
+        weight = torch.atleast_1d(weight)[self.start or 0 :][:rows]
+        if columns:  # another patch may have widened it
+            weight = weight[:, : columns[0] // math.prod(weight.shape[2:])]
         magnitude = self.patch.parts.get("dora_scale")
         change = self.delta(tensors, 1.0 if magnitude or self.patch.kind == "set" else strength)
         if magnitude:
@@ -142,17 +143,16 @@ def locate(loras: Sequence[Lora], layout: Layout | None = None) -> list[Member]:
 
 def by_target(members: Sequence[Member]) -> dict[Target, list[Member]]:
     groups: dict[Target, list[Member]] = defaultdict(list)
+    seen: dict[object, Member] = {}
     for member in members:
-        for other in groups[member.target]:
-            if (other.input, other.start, other.patch.shape[:1]) == (
-                member.input,
-                member.start,
-                member.patch.shape[:1],
-            ):
-                raise ModelUtilsError(
-                    f"{member.patch.source.name} patches one layer under two names, {other.patch.name} and "
-                    f"{member.patch.name}; discard one of them"
-                )
+        other = seen.setdefault(
+            (member.input, member.target, member.start, member.swapped, member.patch.shape[:1]), member
+        )
+        if other is not member:  # ComfyUI would use one of the two, by the order of its own tables
+            raise ModelUtilsError(
+                f"{member.patch.source.name} patches one layer under two names, {other.patch.name} and "
+                f"{member.patch.name}; discard one of them"
+            )
         groups[member.target].append(member)
     return groups
 
@@ -192,7 +192,8 @@ def _readings(number: int, patch: Patch, traits: _Traits, depth: int) -> Iterato
         if text["encoder"] in CLIPS:
             components = [text["encoder"]]
         elif layer.startswith(("text_model_", "text_projection")) and not text["encoder"]:
-            components = ["clip_g"] if "2" in (text["kohya"], text["diffusers"]) else traits.first_encoder
+            second = text["prior"] or "2" in (text["kohya"], text["diffusers"])
+            components = ["clip_g"] if second else traits.first_encoder
         elif root.startswith(("text_encoder.", "text_encoder_")):
             root = f"text_encoders.transformer.{text['layer']}"
         if components == [OTHER_TEXT] and layer.startswith("layers_"):

@@ -67,7 +67,7 @@ class Node:
                 yield self._widget(entry)
         if not self.tool.analysis:
             tooltip = f"The file to write in models/{self._destination}. May include subfolders."
-            yield io.String.Input("output_name", default=self.tool.command.replace(" ", "_"), tooltip=tooltip)
+            yield io.String.Input("output_name", default=self._default_name, optional=True, tooltip=tooltip)
             yield io.Boolean.Input("overwrite", default=False, optional=True, tooltip="Replace the file if it exists.")
         yield from (self._widget(e) for e in entries if not e.positional and not isinstance(e.option, PerInput))
         tooltip = "Where to compute. gpu is the device that ComfyUI samples on."
@@ -107,6 +107,13 @@ class Node:
     def _destination(self) -> str:
         return self.tool.output_category or self.category
 
+    @property
+    def _default_name(self) -> str:
+        return self.tool.command.replace(" ", "_")
+
+    def _output(self, values: dict[str, Any]) -> tuple[Path, str]:
+        return artifact_paths.output_path(self._destination, values.get("output_name", self._default_name))
+
     def _options(self, values: dict[str, Any]) -> dict[str, Any]:
         """The tool's options, from the values of the widgets."""
         given = {name: value for name, value in values.items() if value not in (None, "", NONE)}
@@ -127,7 +134,7 @@ class Node:
     def execute(self, **values: Any) -> io.NodeOutput:
         path, name = None, None
         if not self.tool.analysis:
-            path, name = artifact_paths.output_path(self._destination, values["output_name"])
+            path, name = self._output(values)
         bar = comfy.utils.ProgressBar(1)
 
         def progress(done: int, total: int) -> None:
@@ -145,11 +152,11 @@ class Node:
     def fingerprint(self, **values: Any) -> list[object]:
         """Changes when an input file does, or when the output has been deleted: then the node must run again."""
         marks: list[object] = []
-        with suppress(ModelUtilsError, KeyError, AttributeError):  # `execute` reports these, or the value is a link
+        with suppress(ModelUtilsError, AttributeError):  # `execute` reports these, or the value is a link
             for value in self._options(values).values():
                 paths = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, Path)]
                 marks += [(path.stat().st_mtime_ns, path.stat().st_size) for path in paths]
-            path, _ = artifact_paths.output_path(self._destination, values["output_name"])
+            path, _ = self._output(values)
             if not path.exists():
                 _generations[path] = next(_counter)
             marks.append(_generations.get(path))

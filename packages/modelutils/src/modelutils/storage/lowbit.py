@@ -13,6 +13,7 @@ from modelutils.maths import quantise
 from modelutils.storage.source import Ref, Source, Spec, Tensors
 
 FORMATS = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2", torch.int8: "int8_tensorwise"}
+SETTINGS = Spec(torch.uint8, (32,))  # a `comfy_quant` of ours: JSON, padded so that later tensors stay aligned
 LEGACY_MARKER = "scaled_fp8"
 _LAYER_TABLE = "_quantization_metadata"
 _COMPANIONS = (
@@ -93,8 +94,8 @@ def carry_metadata(source: Source, names: Mapping[str, str]) -> dict[str, str]:
 
 
 def settings_tensor(dtype: torch.dtype) -> Tensor:
-    """The `comfy_quant` companion of a weight that we quantise, padded so that later tensors stay aligned."""
-    return torch.tensor(list(json.dumps({"format": FORMATS[dtype]}).ljust(32).encode()), dtype=torch.uint8)
+    text = json.dumps({"format": FORMATS[dtype]}).ljust(SETTINGS.numel)
+    return torch.tensor(list(text.encode()), dtype=SETTINGS.dtype)
 
 
 @dataclass(frozen=True)

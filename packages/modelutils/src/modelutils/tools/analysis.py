@@ -21,7 +21,7 @@ from modelutils.lora.layout import Layout
 from modelutils.lora.targets import by_target, locate
 from modelutils.maths import metrics
 from modelutils.maths.metrics import Figures, Sums
-from modelutils.maths.slabs import LowRank, Matrix, fit
+from modelutils.maths.slabs import LowRank, Matrix, dense, fit
 from modelutils.pipeline import Job, Unit
 from modelutils.storage import lowbit
 from modelutils.storage.source import Ref, Source, Tensors
@@ -124,8 +124,8 @@ class Compare(Selecting):
             extras = metrics.row_figures(a, b)
             if isinstance(a, LowRank) and isinstance(b, LowRank):
                 extras |= metrics.match_figures([a.down, a.up.T], [b.down, b.up.T])
-            elif "." not in name and isinstance(a, Tensor) and len(a) <= MAX_VECTORS:  # an embedding
-                extras |= metrics.match_figures([a.flatten(1).float()], [b.flatten(1).float()])
+            elif "." not in name and a.shape[0] <= MAX_VECTORS:  # an embedding
+                extras |= metrics.match_figures(*([dense(side).flatten(1).float()] for side in pair))
         results[name] = Sums.of(a, b), extras
         return {}
 

@@ -184,18 +184,18 @@ class Convert(Selecting):
 
     def _quantised(self, job: Job, ref: Ref) -> Unit:
         dtype, layer = _LOW_BIT[self.dtype], ref.key.removesuffix("weight")
-        by_row, settings = dtype == torch.int8, lowbit.settings_tensor(dtype)  # fp8 has an exponent for each value
+        by_row = dtype == torch.int8  # fp8 has an exponent for each value
         writes = {
             ref.key: Spec(dtype, ref.spec.shape),
             f"{layer}weight_scale": Spec(torch.float32, (ref.spec.shape[0], 1) if by_row else ()),
-            f"{layer}comfy_quant": Spec(settings.dtype, tuple(settings.shape)),
+            f"{layer}comfy_quant": lowbit.SETTINGS,
         }
 
         def compute(tensors: Tensors) -> dict[str, Tensor]:
             scale = quantise.scale_for(tensors[ref], dtype, by_row)
             stored, lost, whole = quantise.encode(tensors[ref], dtype, scale)
             job.report.residual("quantisation error", ref.key, lost, whole)
-            return dict(zip(writes, (stored, scale, settings), strict=True))
+            return dict(zip(writes, (stored, scale, lowbit.settings_tensor(dtype)), strict=True))
 
         job.report.count("quantised", ref.key)
         return Unit(ref.key, [ref], writes, compute)
