@@ -4,10 +4,10 @@ import comfy_kitchen
 import pytest
 import torch
 from comfy_kitchen.backends import eager
-from runtime.checks import assert_close, laid_out, on_device, seeded
 
 import vk_runtime
 from comfyui_vulkan.kitchen import backend
+from runtime.checks import assert_close, laid_out, on_device, seeded
 
 HEADS, TOKENS, LENGTH = 3, 37, 128
 
