@@ -33,7 +33,7 @@ def test_help(tool, capsys):
 
 def test_a_session(command, save, tmp_path):
     first, second, out = pair(alpha=1.0), pair(rank=3), tmp_path / "sub" / "out.safetensors"
-    merge = ["lora", "merge", save(first), save(second), "--strength", "-0.5", "2", "-o", out]
+    merge = ["lora", "merge", "--strength", "-5e-1", "2", save(first), save(second), "-o", out]
     assert "would write 2 tensors" in command(*merge, "--dry-run")[1] and not out.exists()
     assert command(*merge)[0] == 0
     close(change(load_file(out)), 2 * change(second) - 0.5 * change(first))
@@ -41,6 +41,16 @@ def test_a_session(command, save, tmp_path):
     assert status == 1 and "already exists" in text
     status, text = command("lora", "resize", save(second), "--rank", 1, "-o", out, "--overwrite")
     assert status == 0 and "remaining error" in text
+
+
+def test_options_without_effect_are_named(command, save):
+    model, lora = save({"w": [1.0]}), save(pair())
+    for arguments, note in [
+        (["merge", model, model, "--mode", "slerp", "--alpha", 0.2, "--beta", 0.2], "slerp does not use: beta\n"),
+        (["merge", model, model, "--alpha", 1.5], "held between 0 and 1"),
+        (["lora", "merge", lora, "--method", "ties", "--trim", 0.5, "--drop-rate", 0.5], "not use: drop_rate\n"),
+    ]:
+        assert note in command(*arguments, "--dry-run")[1]
 
 
 def test_a_rule_file_from_windows(command, save, tmp_path):

@@ -219,6 +219,19 @@ def test_comfyui_loads_quantised_files_and_those_baked_into(dtype, name, bound, 
     same_bytes(baked[prefix + "single_blocks.0.linear2.weight"], small[prefix + "single_blocks.0.linear2.weight"])
 
 
+def test_comfyui_decodes_every_quantised_layer(save, run):
+    for family in ("SD15", "Flux", "HunyuanVideo", "SD3", "PixArtAlpha", "AuraFlow", "ZImage", "Krea2", "QwenImage"):
+        model, prefix = stock.model(family), "model.diffusion_model."
+        small = run(Convert(save(model.checkpoint), dtype="int8"))
+        config = type(model.config)(stock.CONFIGS[family])
+        config.set_inference_dtype(torch.float32, None)
+        config.quant_config = stock.comfy.utils.detect_layer_quantization(small, prefix)
+        loaded = config.get_model({}, device=stock.CPU).load_model_weights(dict(small), prefix).diffusion_model
+        for key in small.report.counts["quantised"]:
+            weight = loaded.get_submodule(key.removeprefix(prefix).removesuffix(".weight")).weight
+            assert error(weight.dequantize(), model.checkpoint[key]) < 0.02, key
+
+
 def test_rotated_int8_is_decoded_as_comfy_kitchen_does(save, run):
     flux, layer = stock.model("Flux"), "model.diffusion_model.single_blocks.0.linear1"
     settings = b'{"format": "int8_tensorwise", "convrot": true, "convrot_groupsize": 64}'

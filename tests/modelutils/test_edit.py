@@ -91,6 +91,9 @@ def test_only_what_comfyui_can_load_is_quantised(save, run):
         "model.diffusion_model.blocks.0.kept": False,
         "text_encoders.t5xxl.transformer.encoder.block.0.layer.0.SelfAttention.q": True,
         "text_encoders.t5xxl.transformer.encoder.block.0.layer.0.SelfAttention.relative_attention_bias": False,
+        "text_encoders.t5xxl.transformer.encoder.block.23.layer.1.DenseReluDense.wi": True,
+        "text_encoders.t5base.transformer.encoder.block.0.layer.0.SelfAttention.q": False,
+        "text_encoders.qwen3_4b.transformer.model.layers.0.self_attn.k_proj": True,
         "text_encoders.clip_l.transformer.text_model.encoder.layers.0.mlp.fc1": False,
         "vae.decoder.blocks.0.proj": False,
     }
@@ -98,6 +101,7 @@ def test_only_what_comfyui_can_load_is_quantised(save, run):
     assert {name: small[f"{name}.weight"].dtype == torch.int8 for name in layers} == layers
     for tensors, message in [
         (pair(), "nothing to quantise"),
+        ({"encoder.block.23.layer.1.DenseReluDense.wi_1.weight": torch.ones(5120, 16)}, "T5-XXL"),
         ({"down_blocks.0.x.weight": torch.ones(32, 32)}, "Diffusers"),
     ]:
         with pytest.raises(ModelUtilsError, match=message):

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,11 @@ from modelutils.tools.options import Choice, File, Files, Flag, Lines, PerInput
 from modelutils.tools.tool import Declared, declared
 
 _GROUPS = {"lora": "Merge, apply, extract, resize and normalise LoRAs.", "embedding": "Merge and shorten embeddings."}
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _text_file(name: str) -> str:
@@ -28,7 +34,7 @@ def _text_file(name: str) -> str:
 
 def _add_option(parser: argparse.ArgumentParser, entry: Declared) -> None:
     name, option, default, positional = entry
-    flag, help = f"--{name.replace('_', '-')}", option.help.replace("%", "%%")
+    flag, help = _flag(name), option.help.replace("%", "%%")
     if positional:
         count = "+" if isinstance(option, Files) else "?" if default is None else None
         parser.add_argument(name, metavar=name.upper(), nargs=count, help=help)
@@ -75,6 +81,18 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _bind_numbers(arguments: Sequence[str]) -> Iterator[str]:
+    """`--strength 1 -2 FILE` as `--strength=1 --strength=-2 FILE`. argparse would take the file for a third number."""
+    flags = {_flag(entry.name) for tool in TOOLS for entry in declared(tool) if isinstance(entry.option, PerInput)}
+    pending = deque(arguments)
+    while pending:
+        word = pending.popleft()
+        if not (word in flags and pending and _NUMBER.fullmatch(pending[0])):
+            yield word
+        while word in flags and pending and _NUMBER.fullmatch(pending[0]):
+            yield f"{word}={pending.popleft()}"
+
+
 @contextmanager
 def _terminable() -> Iterator[None]:
     """Makes `kill` and a closed terminal clean up as Ctrl-C does, unless they are ignored, as under nohup."""
@@ -95,7 +113,7 @@ def _printable(text: object) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(build_parser().parse_args(arguments))
+    options = vars(build_parser().parse_args(list(_bind_numbers(sys.argv[1:] if arguments is None else arguments))))
     tool, verbose = options.pop("tool"), options.pop("verbose", False)
     running = {name: options.pop(name) for name in ("output", "overwrite", "dry_run", "device") if name in options}
     interval = 0.1 if sys.stderr.isatty() else 5  # a log gets a line now and then

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from modelutils.errors import ModelUtilsError, some
 from modelutils.lora import keys
-from modelutils.lora.layout import CLIPS, Layout
+from modelutils.lora.layout import DIFFUSION, Layout, Parameter
 from modelutils.maths import quantise
 from modelutils.patterns import Pattern, Patterns
 from modelutils.pipeline import Job, Unit, copy
@@ -26,6 +26,17 @@ _LOW_BIT = {"fp8": torch.float8_e4m3fn, "fp8-e5m2": torch.float8_e5m2, "int8": t
 # The layers inside a model's repeated blocks hold nearly all of its weight. Those outside are the sensitive ones.
 _IN_BLOCK = re.compile(r"(blocks?|layers|refiner)\.\d+\.")
 _NOT_LINEAR = re.compile(r"embed|attention_bias|table|router|\.gate$")
+
+
+def _reads_scales(parameter: Parameter) -> bool:
+    """Whether this marks T5-XXL or a language model. Other text encoders ComfyUI loads without their scales."""
+    if parameter.layer == "encoder.block.23.layer.1.DenseReluDense.wi_1":
+        return parameter.shape[:1] == (10240,)
+    return parameter.layer in (
+        "encoder.block.23.layer.1.DenseReluDense.wi",
+        "model.layers.0.self_attn.k_proj",
+        "model.layers.0.linear_attn.in_proj_a",
+    )
 
 
 def _copies(job: Job, source: Source, names: Mapping[str, str]) -> Iterator[Unit]:
@@ -148,7 +159,7 @@ class Convert(Selecting):
         if self.dtype in _LOW_BIT and "quantised" not in job.report.counts:
             raise ModelUtilsError(
                 f"{source.name} has nothing to quantise: ComfyUI loads fp8 and int8 only for the linear layers of "
-                "diffusion models and of text encoders other than CLIP"
+                "diffusion models, of T5-XXL and of language models such as Qwen, Gemma and Llama"
             )
         markers = [key.removesuffix(lowbit.LEGACY_MARKER) for key in copied if key.endswith(lowbit.LEGACY_MARKER)]
         for prefix in markers:
@@ -166,10 +177,12 @@ class Convert(Selecting):
                 f"{source.name} has Diffusers' layer names; ComfyUI renames those as it loads them and would lose the "
                 "scales, so quantise the single-file version of the model"
             )
+        encoders = tuple(marker.root.removesuffix(marker.layer) for marker in filter(_reads_scales, layout.parameters))
         return {
             parameter.key
             for parameter in layout.parameters
-            if parameter.component not in CLIPS and parameter.key.endswith(".weight") and len(parameter.shape) == 2
+            if parameter.component == DIFFUSION or parameter.root.startswith(encoders)
+            if parameter.key.endswith(".weight") and len(parameter.shape) == 2
             if _IN_BLOCK.search(parameter.layer) or "middle_block." in parameter.layer
             if not _NOT_LINEAR.search(parameter.layer) and min(parameter.shape) >= 16
         }

@@ -27,6 +27,12 @@ from modelutils.tools.tool import MODELS
 
 _LINEAR = ("concatenate", "weighted-sum")
 _METHODS = (*_LINEAR, "dare", "ties", "dare-ties", "enhanced-dare-ties", "cwb", "delta-cwb", "lodestone")
+_USED_BY = {  # options, by a word in the names of the methods that use them
+    "lodestone": ("lodestone",),
+    "dare": ("drop_rate", "seed"),
+    "ties": ("trim",),
+    "enhanced": ("mask_power", "min_keep", "mask_smooth"),
+}
 _NEGLIGIBLE = 1e5  # a singular value this many times below the first is rounding error
 
 
@@ -57,6 +63,8 @@ class LoraMerge(Stacking):
     def plan(self, job: Job) -> Iterator[Unit]:
         if "cwb" not in self.method and (self.preset != "default" or self.config):
             raise ModelUtilsError("a preset or config has no effect without --method cwb or delta-cwb")
+        idle = [name for word, names in _USED_BY.items() if word not in self.method for name in names]
+        self.note_idle(job, self.method, idle + ["drop_rate"] * ("enhanced" in self.method))
         layout = open_model(job, self.base) if self.base else None
         members, strengths = self.stack(job, self.loras, layout)
         job.metadata = output.without_ranks(job.sources[-len(self.loras)].metadata) | {"alpha_normalized": "true"}

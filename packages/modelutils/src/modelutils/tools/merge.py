@@ -90,13 +90,17 @@ class Merge(Ruled, Saving):
             raise ModelUtilsError(f"{self.mode} takes {mode.models[0]} models, not {len(paths)}")
         if mode and (self.preset != "default" or self.config):
             raise ModelUtilsError("a preset or config has no effect without --mode cwb")
+        coefficients = mode.coefficients.split() if mode else []
+        self.note_idle(job, self.mode, set(_SHORT_NAMES.values()) - set(coefficients))
+        if self.mode == "weighted-sum" and not 0 <= self.alpha <= 1:
+            job.report.note("held between 0 and 1; add-difference can go beyond", "alpha")
         sources = [job.open(path) for path in paths]
         if any(map(is_lora, sources)):
             yield from self._for_loras(sources).plan(job)
             return
         matched = matched_keys(sources)
         require_overlap(sources, matched)
-        selector, rules = Selector(self), self.overrides(mode.coefficients.split() if mode else [])
+        selector, rules = Selector(self), self.overrides(coefficients)
         chosen: list[Ref] = []
         for name, refs in matched.items():
             held = [ref for ref in refs if ref]

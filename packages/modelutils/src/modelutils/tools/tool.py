@@ -85,8 +85,9 @@ class Tool:
                 if not self.analysis:
                     _check_names(units)
                 if dry_run:
-                    count = sum(len(unit.writes) for unit in units)
-                    job.report.headline = f"Dry run: would write {count} tensors, up to {size / 1e6:.1f} MB."
+                    read, count = sum(unit.read_bytes for unit in units), sum(len(unit.writes) for unit in units)
+                    writing = f", and would write {count} tensors, up to {size / 1e6:.1f} MB" * bool(count)
+                    job.report.headline = f"Dry run: would read {read / 1e6:.1f} MB{writing}."
                     return job.report
                 run = partial(pipeline.execute, job, units, device=pipeline.open_device(device), progress=progress)
                 if self.analysis or path is None:
@@ -120,6 +121,10 @@ class Tool:
             if not (count := run(writer)):
                 raise ModelUtilsError("nothing to write: no layer that was chosen differs between the inputs")
         job.report.headline = f"Wrote {path}: {count} tensors, {path.stat().st_size / 1e6:.1f} MB."
+
+    def note_idle(self, job: Job, how: str, names: Iterable[str]) -> None:
+        """Tells which of these options were set, in vain. A node keeps their values when its mode is changed."""
+        job.report.note(f"options that {how} does not use", *dict(self._provenance()).keys() & set(names))
 
     def _provenance(self) -> Iterator[tuple[str, Any]]:
         """The options that differ from their defaults. Files appear without their folders, which are private."""
