@@ -16,6 +16,8 @@ PATCHES = [
     Patch("precision:choose_dtypes", "comfy.model_management"),
     Patch("recovery:keep_worker_alive", "comfy.model_management"),
     Patch("reporting:show_banner", "comfy.model_management", on_cpu=True),
+    Patch("shortcuts:decode_in_one_operator", "comfy.text_encoders.llama", required=False),
+    Patch("shortcuts:keep_krea_norms_narrow", "comfy.ldm.krea2.model", required=False),
     Patch("noise:match_the_cpu", "comfy.k_diffusion.sampling"),
     Patch("overflow:guard_sampling", "comfy.samplers"),
     Patch("tiling:tile_when_vram_is_full", "comfy.sd", required=False),

@@ -1,0 +1,71 @@
+"""The same results from fewer operators, where a model's own code costs measurably more."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfyui_vulkan.kitchen import decoding
+from comfyui_vulkan.patching import Editor
+from vk_runtime.kernels.core.view import Unsupported
+
+
+def _can_fuse(x: Tensor) -> bool:
+    return x.device.type == "vk" and not torch.is_grad_enabled()
+
+
+def decode_in_one_operator(llama: ModuleType, edit: Editor) -> None:
+    """Generation is bound by the number of operators, and half of a layer's lie between its attention's projections."""
+    edit.expect(llama, "Attention")
+
+    def norm(module: Any, device: torch.device) -> tuple[Tensor, float] | None:
+        if module is None:
+            return None
+        gain = module.weight.to(device)
+        return gain + 1.0 if module.add else gain, module.eps
+
+    @edit.wrap(llama.Attention)
+    def forward(
+        original: Any,
+        self: Any,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        freqs_cis: Any = None,
+        optimized_attention: Any = None,
+        past_key_value: Any = None,
+        sliding_window: int | None = None,
+    ) -> Any:
+        if past_key_value and attention_mask is None and hidden_states.shape[1] == 1 and _can_fuse(hidden_states):
+            keys, values, index = past_key_value
+            start = max(0, index + 1 - sliding_window) if sliding_window else 0
+            if index < keys.shape[2]:
+                try:
+                    attended = decoding.attend(
+                        self.q_proj(hidden_states),
+                        self.k_proj(hidden_states),
+                        self.v_proj(hidden_states),
+                        keys.narrow(2, start, index + 1 - start),
+                        values.narrow(2, start, index + 1 - start),
+                        decoding.rotations(*freqs_cis),
+                        norm(self.q_norm, keys.device),
+                        norm(self.k_norm, keys.device),
+                    )
+                    return self.o_proj(attended), (keys, values, index + 1)
+                except Unsupported:
+                    pass
+        return original(
+            self, hidden_states, attention_mask, freqs_cis, optimized_attention, past_key_value, sliding_window
+        )
+
+
+def keep_krea_norms_narrow(krea: ModuleType, edit: Editor) -> None:
+    """Our norm computes in fp32 whatever it reads, so the fp32 copy of its input is only traffic."""
+    edit.expect(krea, "RMSNorm")
+
+    @edit.wrap(krea.RMSNorm)
+    def forward(original: Any, self: Any, x: Tensor) -> Tensor:
+        if not _can_fuse(x):
+            return original(self, x)
+        gain = self.scale.to(x.device, torch.float32) + 1.0
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], gain, self.eps)
