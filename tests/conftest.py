@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,11 +16,15 @@ TIERS = ["matrix", "portable", "baseline"]
 
 
 @contextlib.contextmanager
-def fresh_device(**environment):
-    """A newly opened device under VKRT_STRICT=1, about which the validation layer must have nothing to say."""
+def fresh_device(reports=None, **environment):
+    """A newly opened device under VKRT_STRICT=1, about which the validation layer must have nothing to say.
+
+    `reports` replaces some of what the driver says of it, by the names of Adapter's fields.
+    """
     import torch
 
     import vk_runtime
+    from vk_runtime.driver import selection
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {
@@ -28,6 +33,9 @@ def fresh_device(**environment):
             **environment,
         }.items():
             patch.setenv(name, value)
+        if reports:
+            altered = [replace(adapter, **reports) for adapter in selection.adapters()]
+            patch.setattr(selection, "adapters", lambda: altered)
         torch.vk.reset()
         said = len(vk_runtime.validation_messages())
         try:

@@ -14,6 +14,7 @@ FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 RELATIVE = {
     torch.float64: 1e-12,
     torch.float32: 4e-6,
+    torch.complex128: 1e-12,
     torch.complex64: 4e-6,
     torch.float16: 2**-11 + 4e-6,
     torch.bfloat16: 2**-8 + 4e-6,
@@ -60,7 +61,7 @@ def assert_close(actual, expected, noise=4e-6):
     finite = expected[expected.isfinite()].abs()
     scale = finite.max().item() if finite.numel() else 0.0
     limits = torch.finfo(actual.dtype)
-    slack = min(noise, 1e-12) * scale if actual.dtype == torch.float64 else noise * scale + limits.tiny * limits.eps
+    slack = min(noise, 1e-12) * scale if limits.bits == 64 else noise * scale + limits.tiny * limits.eps
     torch.testing.assert_close(
         actual.to(expected.dtype), expected, rtol=RELATIVE[actual.dtype], atol=slack, equal_nan=True
     )

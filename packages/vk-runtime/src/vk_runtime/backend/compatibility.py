@@ -1,4 +1,4 @@
-"""Mends the places where PyTorch assumes that a device has a C++ allocator, generator or pinned memory."""
+"""Mends the places where PyTorch assumes that a device has a C++ allocator, generator or compiler."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import devices
+from . import devices, module, pinning, private
 from .fallback import without_kernel
 from .registry import aten, library
 
@@ -16,13 +16,14 @@ _StockGenerator = torch.Generator
 
 
 def _is_ours(device: Any) -> bool:
-    return isinstance(device, str | torch.device) and torch.device(device).type == devices.NAME
+    return isinstance(device, int | str | torch.device) and torch.device(device).type == devices.NAME
 
 
 def _allocate_storages() -> None:
     """PyTorch would call an allocator that is not there, and crash."""
     storage = torch.UntypedStorage
     stock_constructor, stock_new, stock_resize = storage.__new__, storage.new, storage.resize_
+    stock_byteswap = storage.byteswap
 
     def construct(cls: type, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
         if not _is_ours(device := kwargs.get("device")):
@@ -38,7 +39,13 @@ def _allocate_storages() -> None:
             raise RuntimeError(f"A storage on {self.device} cannot be resized. Resize the tensor, or make a new one.")
         return stock_resize(self, size)
 
-    for name, function in {"__new__": staticmethod(construct), "new": new, "resize_": resize}.items():
+    def byteswap(self: torch.UntypedStorage, dtype: torch.dtype) -> None:
+        stock_byteswap(reachable := self.cpu() if _is_ours(self.device) else self, dtype)
+        if reachable is not self:
+            self.copy_(reachable)
+
+    mended = {"__new__": staticmethod(construct), "new": new, "resize_": resize, "byteswap": byteswap}
+    for name, function in mended.items():
         setattr(storage, name, function)
 
 
@@ -56,13 +63,25 @@ class Generator(_StockGenerator, metaclass=_StandsForGenerator):
     """torch.Generator, which hands out a CPU generator when it is asked for one on this device."""
 
 
-def _ignore_pinning() -> None:
-    """Uploads go through our own staging memory, and PyTorch would ask this device for a pinning allocator."""
+def _serve_as_accelerator() -> None:
+    """Registering the device makes it the one that torch.accelerator means."""
+    peaks = "max_memory_allocated", "reset_peak_memory_stats"
+    for name in ("synchronize", "empty_cache", "memory_allocated", "memory_reserved", *peaks):
+        setattr(torch.accelerator, name, getattr(module, name))
+    torch.accelerator.get_memory_info = module.mem_get_info
 
-    def pin_memory(self: Tensor, device: Any = None) -> Tensor:
-        return self
 
-    Tensor.pin_memory = pin_memory  # type: ignore[method-assign, assignment]
+def _compile_eagerly() -> None:
+    """Inductor has no code generator for this device. A graph that uses it runs as it is, and the queue fuses it."""
+    stock = private.Inductor.__call__
+
+    def compile_graph(self: Any, graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        values = private.leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+        if any(isinstance(value, Tensor) and _is_ours(value.device) for value in values):
+            return graph.forward
+        return stock(self, graph, *args, **kwargs)
+
+    private.Inductor.__call__ = compile_graph  # type: ignore[method-assign, assignment]
 
 
 def _autocast(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +98,9 @@ def _autocast(operator: Any, *args: Any, **kwargs: Any) -> Any:
 def install() -> None:
     _everything.fallback(without_kernel, "PrivateUse1")
     _allocate_storages()
-    _ignore_pinning()
+    _serve_as_accelerator()
+    _compile_eagerly()
+    pinning.install()
     torch.Generator = Generator  # type: ignore[misc]
     _everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for packet in (

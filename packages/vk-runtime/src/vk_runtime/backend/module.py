@@ -10,6 +10,7 @@ from ..driver.errors import VulkanUnavailable
 from . import devices
 from .devices import DeviceLike
 from .tensors import vram_only as vram_only
+from .tensors import write_count as write_count
 
 
 def device_count() -> int:

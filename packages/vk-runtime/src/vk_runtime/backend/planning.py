@@ -13,7 +13,7 @@ from ..kernels.core.plan import Number, Plan, Rearrange
 from ..kernels.core.view import Transposition, Unsupported, View
 from . import devices
 from .devices import OFFSET_BITS, Form, Gpu
-from .tensors import BLOCKS, LARGE, OFFSET_MASK, adopt, block_of, claim, is_ours
+from .tensors import BLOCKS, LARGE, OFFSET_MASK, Oversized, adopt, block_of, claim, is_ours, is_oversized, note_write
 
 Planner = Callable[..., Any]
 """Takes a Plan and the operator's arguments, with a View for each tensor. Returns a View, several, or None."""
@@ -38,6 +38,8 @@ class _Planned:
     single: bool
     scratch: list[int]
     """The slots of its large temporary buffers."""
+    written: list[int]
+    """The slots of the arguments that it changes."""
 
 
 class _Call:
@@ -80,8 +82,8 @@ class _Call:
 
     def _add_unusual(self, tensor: Tensor, late_numbers: bool) -> None:
         if is_ours(tensor):
-            if tensor.numel():
-                block_of(tensor)
+            if tensor.numel() and is_oversized(tensor):
+                raise Oversized
             self.key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
             self.tensors.append(tensor)
             self.blocks.append(NOWHERE)
@@ -149,6 +151,8 @@ def _launch(entry: _Planned, call: _Call) -> Any:
             for output in entry.outputs
         ]
         plan.enqueue(blocks, call.offsets)
+    for slot in entry.written:
+        note_write(call.tensors[slot])
     return results[0] if entry.single else tuple(results) or None
 
 
@@ -204,7 +208,9 @@ def _plan(planner: Planner, call: _Call, args: Sequence[Any], kwargs: dict[str, 
     single = isinstance(returned, View)
     outputs = [output(view) for view in ([returned] if single else returned or ())]
     large = [slot for slot, buffer in enumerate(plan.buffers, len(views)) if buffer.nbytes >= LARGE]
-    return _Planned(plan, gpu, outputs, single, [slot for slot in large if slot not in {out.slot for out in outputs}])
+    scratch = [slot for slot in large if slot not in {out.slot for out in outputs}]
+    written = {slot for step, slots, _ in plan.steps for slot in slots[len(slots) - step.writes :] if slot < len(views)}
+    return _Planned(plan, gpu, outputs, single, scratch, sorted(written))
 
 
 @functools.lru_cache(maxsize=_MOST_PLANS)

@@ -9,7 +9,8 @@ import torch
 from torch.utils import _pytree, backend_registration
 
 Operator = torch._ops.OpOverload
-OperatorPacket = torch._ops.OpOverloadPacket
+Inductor = torch._TorchCompileInductorWrapper
+"""The default backend of torch.compile."""
 
 from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
 map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
@@ -54,6 +55,11 @@ def below_autograd(operator: Operator, *args: Any, **kwargs: Any) -> Any:
 def cpu_kernel(operator: Operator) -> Callable[..., Any]:
     """The CPU's kernel, to be called on our tensors. Only for operators that touch no data."""
     return functools.partial(operator._handle.redispatch_boxed, _CPU_KEYS)
+
+
+def make_scriptable(function: Callable[..., Any], name: str) -> None:
+    """TorchScript knows its built-in functions by identity, so it must be told of one that stands in for another."""
+    torch.jit._builtins._register_builtin(function, name)
 
 
 def copy_lazy_flags(source: torch.Tensor, target: torch.Tensor) -> None:

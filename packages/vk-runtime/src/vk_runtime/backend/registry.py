@@ -13,6 +13,7 @@ from . import private
 from .fallback import on_cpu
 from .planning import planned
 from .private import Operator
+from .tensors import Oversized
 
 aten = torch.ops.aten
 library = torch.library.Library("aten", "IMPL")
@@ -33,8 +34,8 @@ def register(operator: Operator, function: Callable[..., Any]) -> None:
         try:
             return function(*args, **kwargs)
         except Unsupported as refusal:
-            reason = str(refusal)
-        return private.decompose(operator, *args, **kwargs) if composite else on_cpu(operator, args, kwargs, reason)
+            reason, decomposes = str(refusal), composite and not isinstance(refusal, Oversized)
+        return private.decompose(operator, *args, **kwargs) if decomposes else on_cpu(operator, args, kwargs, reason)
 
     OPERATORS.add(operator)
     library.impl(operator, kernel, "PrivateUse1")

@@ -4,12 +4,14 @@ import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
 from ..driver.errors import OutOfDeviceMemory
-from ..driver.memory import Block
-from ..kernels.core.view import dense_strides
+from ..driver.memory import ALIGNMENT, Block
+from ..kernels.core.view import Unsupported, dense_strides
+from . import private
 from .devices import NAME, OFFSET_BITS, Form, Gpu
 
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
@@ -27,6 +29,20 @@ class _Policy(threading.local):
 _policy = _Policy()
 
 
+class Oversized(Unsupported):
+    """A tensor is larger than the driver can allocate at once."""
+
+    def __init__(self) -> None:
+        super().__init__("a tensor passes the driver's largest allocation")
+
+
+@dataclass(frozen=True, eq=False)
+class _InRam(Form):
+    """The form of an oversized block. No kernel can reach it, so the CPU runs every operator that touches it."""
+
+    memory: torch.UntypedStorage
+
+
 class _Owner:
     """Hangs on a storage, and so lives as long as its last view."""
 
@@ -40,7 +56,7 @@ class _Owner:
 
 def adopt(block: Block, form: Form, description: bytes) -> torch.Tensor:
     """The tensor that owns a new block. The caller holds the device's lock."""
-    if block.nbytes >= LARGE:
+    if block.nbytes >= LARGE and form.__class__ is Form:
         claim(block, form.gpu)
     block.form, block.alive = form, True
     owner = _Owner()
@@ -58,7 +74,10 @@ def claim(block: Block, gpu: Gpu) -> None:
     """Fails now, in the caller's own line, where a block could never receive the memory that the caller accepts."""
     device = gpu.device
     try:
-        if block.nbytes > min(device.adapter.max_allocation, OFFSET_MASK):
+        if block.nbytes > min(device.adapter.max_allocation & -ALIGNMENT, OFFSET_MASK):
+            largest = min(max(device.vram.heap.total, device.host.heap.total), OFFSET_MASK)
+            if not _policy.vram_only and block.nbytes <= largest:
+                raise Oversized
             raise OutOfDeviceMemory(
                 f"A tensor of {block.nbytes} bytes passes the {device.adapter.max_allocation} that "
                 f"{device.adapter.name} can allocate at once."
@@ -87,8 +106,13 @@ def empty(gpu: Gpu, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[
     if min(strides, default=0) < 0:
         raise RuntimeError(f"Trying to create tensor with negative stride: {list(strides)}")
     extent = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    block, description = Block(extent * dtype.itemsize), gpu.exporter.describe(shape, strides, dtype)
     with gpu.device.lock:
-        return adopt(Block(extent * dtype.itemsize), gpu.plain, gpu.exporter.describe(shape, strides, dtype))
+        try:
+            return adopt(block, gpu.plain, description)
+        except Oversized:
+            gpu.device.queue.spilled += block.nbytes
+            return adopt(block, _InRam(gpu, None, 0, torch.UntypedStorage(block.nbytes, device="cpu")), description)
 
 
 def block_of(tensor: torch.Tensor) -> Block:
@@ -97,6 +121,28 @@ def block_of(tensor: torch.Tensor) -> Block:
     if isinstance(block.form, Exception):
         raise type(block.form)(*block.form.args)
     return block
+
+
+def is_oversized(tensor: torch.Tensor) -> bool:
+    return block_of(tensor).form.__class__ is _InRam
+
+
+def host_view(tensor: torch.Tensor) -> torch.Tensor:
+    """An oversized tensor's own memory, as a CPU tensor."""
+    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    offset = (tensor.data_ptr() & OFFSET_MASK) // tensor.itemsize
+    private.copy_lazy_flags(tensor, view.set_(block_of(tensor).form.memory, offset, tensor.shape, tensor.stride()))
+    return view
+
+
+def note_write(tensor: torch.Tensor) -> None:
+    notes = vars(tensor.untyped_storage())
+    notes["vk_writes"] = notes.get("vk_writes", 0) + 1
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Grows whenever the tensor's storage is written to. Unlike PyTorch's counter, it works in inference mode."""
+    return vars(tensor.untyped_storage()).get("vk_writes", 0)
 
 
 def is_ours(tensor: torch.Tensor) -> bool:

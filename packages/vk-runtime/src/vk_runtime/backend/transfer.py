@@ -8,7 +8,7 @@ from ..kernels.core.storage import STORAGE
 from ..kernels.core.view import Unsupported, View, stride_order
 from . import devices, private, statistics, tensors
 from .planning import planned
-from .tensors import OFFSET_MASK, block_of, is_ours
+from .tensors import OFFSET_MASK, block_of, host_view, is_ours, is_oversized
 
 
 @planned
@@ -40,10 +40,10 @@ def _upload(target: Tensor, source: Tensor) -> None:
         _upload(staged := tensors.empty(block.form.gpu, target.shape, target.dtype), source)
         _assign(target, staged)
         return
+    tensors.note_write(target)
     device, contents = block.form.gpu.device, _as_bytes(source, target)
     with device.lock:
-        if device.commands.lost:
-            device.check()
+        device.commands.check_alive()
         for start, window in device.transfers.upload(block, target.data_ptr() & OFFSET_MASK, target.nbytes):
             torch.frombuffer(window, dtype=torch.uint8).copy_(contents[start : start + len(window)])
 
@@ -54,8 +54,18 @@ def download(source: Tensor) -> Tensor:
     result = torch.empty_strided(source.shape, strides, dtype=source.dtype, device="cpu")
     private.copy_lazy_flags(source, result)
     if source.numel():
+        if is_oversized(source):
+            return result.copy_(host_view(source))
         source, gpu = private.without_lazy_flags(source), block_of(source).form.gpu
+        gpu.device.commands.check_alive()
         if not _is_transferable(source):
+            if (
+                source.nbytes > (storage := source.untyped_storage()).nbytes()
+            ):  # elements repeat, and need cross only once
+                stored = download(source.as_strided((storage.nbytes() // source.itemsize,), (1,), 0))
+                spread = stored.as_strided(source.shape, source.stride(), source.storage_offset())
+                private.without_lazy_flags(result).copy_(spread)
+                return result
             source = _assign(tensors.empty(gpu, source.shape, source.dtype, strides), source)
         contents = _as_bytes(private.without_lazy_flags(result), source)
         with gpu.device.lock:
@@ -84,6 +94,9 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         return target
     if any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)):
         raise RuntimeError("unsupported operation: more than one element of the written-to tensor refers to one place.")
+    if is_oversized(target):
+        host_view(target).copy_(download(source) if is_ours(source) else source)
+        return target
     if target.is_conj() or target.is_neg():
         source = source.conj() if target.is_conj() else source
         copy(private.without_lazy_flags(target), -source if target.is_neg() else source)

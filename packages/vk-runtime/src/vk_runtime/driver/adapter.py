@@ -149,6 +149,7 @@ def describe(index: int) -> Adapter:
     one, two = vk.VkPhysicalDeviceVulkan11Properties(), vk.VkPhysicalDeviceVulkan12Properties()
     optional = {
         "VK_EXT_subgroup_size_control": (sizes := vk.VkPhysicalDeviceSubgroupSizeControlProperties()),
+        "VK_KHR_maintenance4": (buffers := vk.VkPhysicalDeviceMaintenance4Properties()),
         "VK_AMD_shader_core_properties2": (amd := vk.VkPhysicalDeviceShaderCoreProperties2AMD()),
         "VK_NV_shader_sm_builtins": (nvidia := vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV()),
     }
@@ -170,7 +171,7 @@ def describe(index: int) -> Adapter:
         total_memory=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
         has_memory_budget="VK_EXT_memory_budget" in offered,
         unified_memory=software or _KINDS[core.deviceType] == "integrated",
-        max_allocation=one.maxMemoryAllocationSize,
+        max_allocation=min(one.maxMemoryAllocationSize, buffers.maxBufferSize or one.maxMemoryAllocationSize),
         max_groups=limits.maxComputeWorkGroupCount[0],
         max_threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
         push_bytes=min(limits.maxPushConstantsSize, 256),

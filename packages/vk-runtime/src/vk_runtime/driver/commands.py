@@ -10,7 +10,7 @@ from typing import Any
 
 from .adapter import Adapter
 from .api import chain, device_function, vk
-from .errors import DeviceLost
+from .errors import DeviceLost, VulkanError
 from .launch import Step
 from .memory import Span
 
@@ -139,12 +139,17 @@ class Commands:
         batch = self._batch
         if not batch.launches:
             return
+        self.check_alive()
         self._pipeline_barrier(batch.buffer, *self._closing)
         self._mark(batch, len(batch.profiled) + 1)
         self._buffers[0] = batch.buffer
         self._value[0] = batch.epoch = self.epoch
-        self._guarded(vk.vkEndCommandBuffer, batch.buffer)
-        self._guarded(vk.vkQueueSubmit, self._queue, 1, self._submission, None)
+        try:
+            vk.vkEndCommandBuffer(batch.buffer)
+            vk.vkQueueSubmit(self._queue, 1, self._submission, None)
+        except VulkanError as error:  # whatever the cause, nobody knows any more which tensors are right
+            self.lost = DeviceLost(*error.args)
+        self.check_alive()
         self.epoch += 1
         self._running.append(batch)
         self._batch = self._begin()
@@ -172,9 +177,12 @@ class Commands:
         vk.vkDestroyCommandPool(self._device, self._pool, None)
         vk.vkDestroySemaphore(self._device, self._semaphore, None)
 
-    def _guarded(self, function: Any, *arguments: Any) -> Any:
+    def check_alive(self) -> None:
         if self.lost:
             raise DeviceLost(*self.lost.args)
+
+    def _guarded(self, function: Any, *arguments: Any) -> Any:
+        self.check_alive()
         try:
             return function(*arguments)
         except DeviceLost as error:

@@ -51,8 +51,7 @@ class Device:
 
     def check(self) -> None:
         """Raises what kernels have reported since the last check."""
-        if self.commands.lost:
-            raise DeviceLost(*self.commands.lost.args)
+        self.commands.check_alive()
         if self._fault_word[0]:
             self._fault_word[0] = 0
             raise IndexError(f"An index was out of range in an earlier operation on {self.adapter.name}.")

@@ -89,6 +89,7 @@ class Queue:
     def _advance(self, keep: int) -> None:
         pending, decided = self._pending, self._decided
         try:
+            self._commands.check_alive()
             while len(pending) > keep:
                 launch = pending[0]
                 step = launch.step
@@ -130,7 +131,8 @@ class Queue:
         inputs = producer.blocks[:-1]
         for consumer in itertools.islice(self._pending, 1, _REACH):
             blocks, step = consumer.blocks, consumer.step
-            if blocks[-1] in inputs or (step.writes > 1 and any(block in inputs for block in blocks[-step.writes :])):
+            overwrites = blocks[-1] in inputs and blocks[-1] is not result  # a chain in place may go on
+            if overwrites or (step.writes > 1 and any(block in inputs for block in blocks[-step.writes :])):
                 return False
             if result in blocks:
                 break
