@@ -29,6 +29,7 @@ let
   testTools =
     ps:
     [
+      ps.expecttest
       ps.hypothesis
       ps.pytest
       ps.pytest-xdist
