@@ -5,13 +5,15 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from runtime.checks import FLOATS, check, laid_out, layouts, seeded
 
 
 def attend(tier, query, key, value, mask=None, **options):
-    # Matrix units take the weights in 16 bits, as every flash attention on them does.
-    on_matrix = query.dtype == torch.float16 or torch.vk.get_device_properties().bf16_matrix
-    noise = torch.finfo(query.dtype).eps / 2 if tier == "matrix" and on_matrix else 0
+    # Matrix units and packed products take the weights in 16 bits, as every flash attention on them does.
+    adapter = torch.vk.get_device_properties()
+    weights = torch.bfloat16 if query.dtype == torch.bfloat16 and adapter.bf16_matrix else torch.float16
+    noise = torch.finfo(weights).eps / 2 if query.itemsize == 2 and (tier == "matrix" or adapter.fp16_dot) else 0
     return check(
         F.scaled_dot_product_attention, query, key, value, mask, **options, kind="attention", noise=noise + 1e-5
     )
@@ -56,3 +58,9 @@ def test_scores_that_keep_rising_and_pass_fp16(tier):
     query, key, value = operands(20, 300, 32)
     attend(tier, query.abs(), (key.abs() * torch.linspace(0, 8, 300)[:, None]).half(), value)
     attend(tier, query * 3000, key * 3000, value)
+
+
+def test_bf16_beyond_the_range_of_fp16(tier):
+    query, key, value = operands(192, 200, 32, torch.bfloat16, heads=4)
+    sizes = torch.tensor([2.0**-30, 2.0**30], dtype=torch.bfloat16).view(2, 1, 1)
+    attend(tier, query * sizes.repeat_interleave(2, 0), key / sizes, value * 2.0**40, enable_gqa=True)

@@ -5,7 +5,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+
+import vk_runtime
 from runtime.checks import FLOATS, check, laid_out, layouts, seeded
+from vk_runtime.kernels.product import winograd
 
 dtypes = st.sampled_from([torch.float16, *FLOATS])
 sizes = st.sampled_from([0, 1, 3, 4, 8, 17, 40, 64, 130])
@@ -37,13 +40,6 @@ def test_sums_that_pass_fp16_on_the_way_are_kept(tier):
     assert check(F.linear, source, weight, kind="linear").cpu().isfinite().all()
 
 
-def test_bf16_beyond_the_range_of_fp16(tier):
-    scales = torch.logspace(-12, 12, 40)[:, None]
-    source, weight = (seeded(40, 64) * scales).bfloat16(), (seeded(24, 64) * 1e7).bfloat16()
-    result = check(F.linear, source, weight, kind="linear").cpu().double()
-    torch.testing.assert_close(result / scales, source.double() @ weight.double().T / scales, rtol=2**-8, atol=1e3)
-
-
 @st.composite
 def convolutions(draw):
     axes = draw(st.integers(1, 3))
@@ -73,3 +69,44 @@ def test_convolution_as_models_use_it(tier, taps):
     image, weight = seeded(2, 32, 13, 18, dtype=torch.float16), seeded(48, 32, taps, taps, dtype=torch.float16)
     result = check(F.conv2d, image, weight, seeded(48, dtype=torch.float16), padding=taps // 2, kind="convolution")
     assert result.is_contiguous()
+
+
+def launched(function, *args, **kwargs):
+    """Checks a call, and returns the labels of its kernels."""
+    with vk_runtime.profile() as profile:
+        check(function, *args, **kwargs)
+    return " ".join(row.label for row in profile.rows)
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "padding", "scratch"),
+    [((2, 128, 31, 38), (), 1, 1 << 27), ((1, 64, 5, 30, 34), (3,), (1, 0, 2), 1)],
+    ids=["image", "video in bands"],
+)
+def test_winograd(tier, monkeypatch, shape, taps, padding, scratch):
+    monkeypatch.setattr(winograd, "_MOST_SCRATCH", scratch)
+    monkeypatch.setattr(winograd, "_MARGIN", 0.0)
+    dtype = torch.bfloat16 if taps else torch.float16
+    image, weight = seeded(*shape, dtype=dtype), seeded(136, shape[1], *taps, 3, 3, dtype=dtype)
+
+    def convolve(image, weight, bias):
+        return (F.conv3d if taps else F.conv2d)(image, weight, bias, padding=padding).relu_()
+
+    assert "Winograd" in launched(convolve, image, weight, seeded(136, dtype=dtype))
+
+
+def test_bf16_passes_through_fp16_hardware_unharmed(tier):
+    def spread(*shape):
+        return (seeded(*shape) * torch.logspace(-12, 12, shape[0]).view(-1, *[1] * (len(shape) - 1))).bfloat16()
+
+    adapter = torch.vk.get_device_properties()
+    rescales = not adapter.bf16_matrix and (tier == "matrix" or adapter.fp16_dot)
+    for function, source, weight in [
+        (F.linear, spread(200, 64), spread(192, 64)),
+        (F.conv1d, spread(2, 8, 130), spread(64, 8, 3)),
+    ]:
+        assert ("reduce" in launched(function, source, weight)) == rescales
+        # Small rows and filters must be right as well, and not only beside the largest.
+        size = function(source.double().abs(), weight.double().abs())
+        error = function(source.to("vk"), weight.to("vk")).cpu() - function(source.double(), weight.double())
+        assert (error.abs() <= size * 2**-8).all()

@@ -31,6 +31,8 @@ class Batch:
 
     buffer: Any
     timestamps: Any
+    written: int = _TIMESTAMPS
+    """How many of them must be reset before its next use."""
     epoch: int = 0
     cost: float = 0.0
     launches: int = 0
@@ -59,13 +61,19 @@ class Commands:
         writes = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
         accesses = writes | vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
 
-        def barrier(to_stages: int, to_accesses: int) -> tuple[Any, ...]:
+        def barrier(stages: int, writes: int, to_stages: int, to_accesses: int) -> tuple[Any, ...]:
             memory = vk.ffi.new("VkMemoryBarrier *", [vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER])
             memory.srcAccessMask, memory.dstAccessMask = writes, to_accesses
             return stages, to_stages, 0, 1, memory, 0, vk.ffi.NULL, 0, vk.ffi.NULL
 
-        self._between = barrier(stages, accesses)
-        self._closing = barrier(stages | vk.VK_PIPELINE_STAGE_HOST_BIT, accesses | vk.VK_ACCESS_HOST_READ_BIT)
+        kernels, stores = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_ACCESS_SHADER_WRITE_BIT
+        self._between_kernels = barrier(kernels, stores, kernels, stores | vk.VK_ACCESS_SHADER_READ_BIT)
+        self._between_all = barrier(stages, writes, stages, accesses)
+        self._closing = barrier(
+            stages, writes, stages | vk.VK_PIPELINE_STAGE_HOST_BIT, accesses | vk.VK_ACCESS_HOST_READ_BIT
+        )
+        self._next_barrier = self._between_kernels
+        self._ordered_for_copies = True
 
         # Submitting and waiting reuse these structures, as building one takes longer than the call.
         self._value = vk.ffi.new("uint64_t[1]")
@@ -92,8 +100,19 @@ class Commands:
         self._batch = self._begin()
 
     def barrier(self) -> None:
-        self._pipeline_barrier(self._batch.buffer, *self._between)
+        self._pipeline_barrier(self._batch.buffer, *self._next_barrier)
+        self._ordered_for_copies = self._next_barrier is self._between_all
+        self._next_barrier = self._between_kernels
         self.epoch += 1
+
+    def _room_for_copy(self, cost: float, *, always_after: bool = False) -> Any:
+        """The cheap barrier between kernels does not order copies, so each stands between full ones."""
+        buffer = self._room_for(cost)
+        if always_after or not self._ordered_for_copies:
+            self._next_barrier = self._between_all
+            self.barrier()
+        self._next_barrier = self._between_all
+        return buffer
 
     def dispatch(self, step: Step, addresses: list[int]) -> None:
         """Records a kernel, in several parts when it is too large for the grid or too long for a watchdog."""
@@ -115,14 +134,13 @@ class Commands:
 
     def copy(self, step: Step, source: Span, start: int, target: Span, to: int, nbytes: int) -> None:
         region = vk.ffi.new("VkBufferCopy *", [source.offset + start, target.offset + to, nbytes])
-        vk.lib.vkCmdCopyBuffer(self._room_for(step.cost), source.chunk.buffer, target.chunk.buffer, 1, region)
+        vk.lib.vkCmdCopyBuffer(self._room_for_copy(step.cost), source.chunk.buffer, target.chunk.buffer, 1, region)
         if self.timings is not None:
             self._time(step)
 
     def write(self, span: Span, contents: bytes) -> None:
         """Fills a span with constants that travel in the command buffer itself."""
-        buffer = self._room_for(0.0)
-        self.barrier()
+        buffer = self._room_for_copy(0.0, always_after=True)
         contents += bytes(-len(contents) % 4)
         for start in range(0, len(contents), _LARGEST_UPDATE):
             piece = contents[start : start + _LARGEST_UPDATE]
@@ -208,19 +226,21 @@ class Commands:
                 vk.vkAllocateCommandBuffers(self._device, buffers)[0], vk.vkCreateQueryPool(self._device, queries, None)
             )
         vk.vkBeginCommandBuffer(batch.buffer, self._beginning)
-        self._bound = None
+        self._bound, self._next_barrier, self._ordered_for_copies = None, self._between_kernels, True
+        if self._timestamp_mask:
+            vk.lib.vkCmdResetQueryPool(batch.buffer, batch.timestamps, 0, batch.written)
         self._mark(batch, 0)
         return batch
 
     def _mark(self, batch: Batch, query: int) -> None:
         if self._timestamp_mask:
-            vk.lib.vkCmdResetQueryPool(batch.buffer, batch.timestamps, query, 1)
             self._stamp(batch.buffer, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, batch.timestamps, query)
 
     def _time(self, step: Step) -> None:
+        batch = self._batch
         self.barrier()
-        self._batch.profiled.append(step)
-        self._mark(self._batch, len(self._batch.profiled))
+        batch.profiled.append(step)
+        self._mark(batch, len(batch.profiled))
 
     def _reclaim(self) -> None:
         if self._running:
@@ -229,7 +249,7 @@ class Commands:
             batch = self._running.popleft()
             if self._timestamp_mask and (batch.profiled or batch.cost * self.seconds_per_cost > _LONGEST_BATCH / 8):
                 self._learn(batch)
-            self._spare.append(Batch(batch.buffer, batch.timestamps))
+            self._spare.append(Batch(batch.buffer, batch.timestamps, len(batch.profiled) + 2))
 
     def _learn(self, batch: Batch) -> None:
         count, ticks = len(batch.profiled) + 2, self._ticks

@@ -23,6 +23,16 @@ QUIRKS = [
         because="the driver lists cooperative matrices on cards that only emulate them; bf16 marks real matrix units",
     ),
     Quirk(
+        applies=lambda adapter: adapter.driver in ("nvidia", "nvk"),
+        sets={"sums_per_thread": 128},
+        because="eight subgroups with 255 registers each still keep a multiprocessor busy",
+    ),
+    Quirk(
+        applies=lambda adapter: adapter.driver in ("intel", "anv"),
+        sets={"sums_per_thread": 32},
+        because="a subgroup of 32 has 64 registers for each thread",
+    ),
+    Quirk(
         applies=lambda adapter: adapter.driver == "llvmpipe",
         sets={"subgroup_barriers": False},
         because="it takes one for a barrier of the whole workgroup; its subgroups run in lockstep, and need none",

@@ -6,10 +6,14 @@ import numpy
 import torch
 
 from ...kernels.attention.banded import banded
-from ...kernels.attention.flash import LARGEST_HEAD, Attention, flash
+from ...kernels.attention.blocks import LARGEST_HEAD
+from ...kernels.attention.flash import Attention, flash
+from ...kernels.attention.single import single_query
+from ...kernels.core.expression import formula
 from ...kernels.core.plan import Plan
 from ...kernels.core.storage import require_floats
 from ...kernels.core.view import Unsupported, View
+from ...kernels.product import rescale
 from ...kernels.product.loader import CHUNK, is_aligned
 from ..registry import aten, plans
 
@@ -64,20 +68,33 @@ def attention(
     def by_group(view: View) -> View:
         return view.split(-3, view.shape[-3] // repeats, repeats) if grouped else view
 
-    query, key, value = (_aligned(plan, view) for view in views)
-    query = by_group(query.expand((*batch, *query.shape[-2:])))
-    key, value = (
-        (view.unsqueeze(-3) if grouped else view).expand((*query.shape[:-2], *view.shape[-2:])) for view in (key, value)
-    )
-    problem = Attention(query, key, value, mask and by_group(mask), is_causal, scale or 1 / math.sqrt(depth))
+    def broadcast(query: View, key: View, value: View) -> list[View]:
+        query = by_group(query.expand((*batch, *query.shape[-2:])))
+        shared = (view.unsqueeze(-3) if grouped else view for view in (key, value))
+        return [query, *(view.expand((*query.shape[:-2], *view.shape[-2:])) for view in shared)]
 
     # As on other devices, heads lie inside queries, so that joining them afterwards copies nothing.
     order = (0, 2, 1, 3) if len(batch) == 2 else tuple(range(len(batch) + 2))
-    out = plan.empty((*batch, queries, value.shape[-1]), query.dtype, order)
-    if max(depth, values) <= LARGEST_HEAD:
-        flash(plan, problem, out.permute(order), batch[1] if len(batch) == 2 else 1)
+    out = plan.empty((*batch, queries, -(-values // CHUNK) * CHUNK), query.dtype, order)
+    is_flash, score_units, epilogue = max(depth, values) <= LARGEST_HEAD, None, None
+    if is_flash and rescale.pays(plan, query.dtype, "attention", min(queries, keys)):
+        views, units = zip(
+            *(rescale.in_fp16(plan, view, [view.rank - 2, view.rank - 1]) for view in views), strict=True
+        )
+        query_units, key_units, value_units = broadcast(*units)
+        score_units = plan.map(plan.empty(key_units.shape, torch.float32), formula("q * k", q=query_units, k=key_units))
+        epilogue = rescale.restored(None, plan.reshape(value_units, (*batch, 1, 1)).permute(order))
+
+    query, key, value = broadcast(*(_aligned(plan, view) for view in views))
+    problem = Attention(
+        query, key, value, mask and by_group(mask), is_causal, scale or 1 / math.sqrt(depth), score_units
+    )
+    if queries == 1 and not mask and not is_causal:
+        single_query(plan, query, key, value, problem.scale, out)
+    elif is_flash:
+        flash(plan, problem, out.permute(order), batch[1] if len(batch) == 2 else 1, epilogue)
     else:
         banded(plan, problem, by_group(out))
     if out.shape[-1] == values:
         return out
-    return plan.map(plan.empty((*batch, queries, values), query.dtype, order), out.narrow(-1, 0, values))
+    return plan.map(plan.empty((*batch, queries, values), out.dtype, order), out.narrow(-1, 0, values))

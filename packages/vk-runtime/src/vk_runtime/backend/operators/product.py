@@ -6,6 +6,7 @@ from ...kernels.core.expression import Expression, Result, formula
 from ...kernels.core.plan import Plan
 from ...kernels.core.storage import FLOATS, require_floats
 from ...kernels.core.view import Unsupported, View
+from ...kernels.product import rescale
 from ...kernels.product.loader import lined_up, strided
 from ...kernels.product.product import product
 from ...kernels.product.tiles import Problem
@@ -18,12 +19,19 @@ def linear(plan: Plan, source: View, weight: View, bias: View | None = None) -> 
     require_floats(*(view.dtype for view in (source, weight, bias) if view))
     if weight.rank != 2 or source.shape[-1:] != weight.shape[1:]:
         raise Unsupported("invalid arguments")
+    out = plan.empty((*source.shape[:-1], weight.shape[0]), source.dtype)
     problem = Problem(1, math.prod(source.shape[:-1]), *weight.shape)
-    a, b = lined_up(plan, source, problem.columns), lined_up(plan, weight, problem.rows)
-    out = plan.empty((*source.shape[:-1], problem.columns), source.dtype)
-    value = bias and formula("sum + bias", sum=Result(), bias=bias)
-    product(plan, strided(a), strided(b), problem, source.dtype, out, value)
+    _by_rows(plan, source, weight, problem, out, bias and formula("sum + bias", sum=Result(), bias=bias))
     return out
+
+
+def _by_rows(plan: Plan, a: View, b: View, problem: Problem, out: View, value: Expression | None) -> None:
+    """`b` is [*batch, columns, depth], and `a` has the same batch."""
+    if problem.depth and rescale.pays(plan, a.dtype, "linear", min(problem.rows, problem.columns)):
+        (a, row_units), (b, column_units) = (rescale.in_fp16(plan, view, [view.rank - 1]) for view in (a, b))
+        value = rescale.restored(value, row_units, column_units.move(-1, -2))
+    a, b = lined_up(plan, a, problem.columns), lined_up(plan, b, problem.rows)
+    product(plan, strided(a, b.rank - 2), strided(b, b.rank - 2), problem, a.dtype, out, value)
 
 
 def _multiply(plan: Plan, left: View, right: View, rank: int, value: Expression | None = None) -> View:
@@ -34,9 +42,8 @@ def _multiply(plan: Plan, left: View, right: View, rank: int, value: Expression 
         return plain_product(plan, left, right)
     require_floats(left.dtype, right.dtype)
     problem = Problem(math.prod(batch), left.shape[-2], right.shape[-1], left.shape[-1])
-    a, b = lined_up(plan, left, problem.columns), lined_up(plan, right, problem.rows, transposed=True)
     out = plan.empty((*batch, problem.rows, problem.columns), left.dtype)
-    product(plan, strided(a, len(batch)), strided(b, len(batch)), problem, left.dtype, out, value)
+    _by_rows(plan, left, lined_up(plan, right, problem.rows, transposed=True), problem, out, value)
     return out
 
 

@@ -12,8 +12,8 @@ from ..core.plan import Plan
 from ..core.storage import Arithmetic
 from ..core.view import View
 from ..norm.rows import Mode, normalise_rows
-from ..product import multiplier
 from ..product.loader import lined_up, strided
+from ..product.multiplier import Engine, engine_for
 from ..product.product import product
 from ..product.tiles import Problem
 from .flash import Attention
@@ -30,7 +30,7 @@ def banded(plan: Plan, problem: Attention, out: View) -> None:
     keys, dtype, rank = problem.key.shape[-2], query.dtype, len(batch)
     heads = math.prod(batch)
     band = max(1, _MOST_SCORES // (heads * keys * _FEWEST_ROWS)) * _FEWEST_ROWS
-    weight_dtype = dtype if multiplier.uses_matrix(plan, dtype, "attention") else torch.float32
+    weight_dtype = torch.float32 if engine_for(plan, dtype, "attention") is Engine.PLAIN else dtype
     key_loader = strided(problem.key, rank)
     value_loader = strided(lined_up(plan, problem.value.move(-2, -1), queries), rank)
     numbers = plan.table(torch.arange(max(queries, keys), dtype=torch.int32, device="cpu")) if problem.causal else None

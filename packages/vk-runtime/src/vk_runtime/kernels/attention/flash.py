@@ -6,16 +6,26 @@ from pathlib import Path
 
 import torch
 
+from ..core import tuned
 from ..core.arguments import Argument, Divisor, Index, Read
+from ..core.expression import Expression
 from ..core.kernel import Kernel
 from ..core.plan import Plan
 from ..core.source import Define
 from ..core.view import View
-from ..product import multiplier
 from ..product.loader import strided
-from ..product.multiplier import Multiplier, Tile
+from ..product.multiplier import (
+    Engine,
+    Multiplier,
+    cooperative_defines,
+    engine_for,
+    half_define,
+    multiplier,
+    strip_quads,
+)
+from . import blocks
+from .blocks import Block, MatrixBlock, PortableBlock
 
-LARGEST_HEAD = 256
 _HERE = Path(__file__).parent
 
 
@@ -29,24 +39,8 @@ class Attention:
     mask: View | None
     causal: bool
     scale: float
-
-
-@dataclass(frozen=True)
-class MatrixBlock:
-    rows: int
-    keys: int
-    subgroups: int
-    staggered: bool = False
-
-
-@dataclass(frozen=True)
-class PortableBlock:
-    tile: Tile
-    slice: int
-    """How many keys meet their values at a time."""
-
-
-Block = MatrixBlock | PortableBlock
+    score_units: View | None = None
+    """[*batch, 1, 1]: what the products of rescaled queries and keys count in."""
 
 
 def _sum_is_left(plan: Plan, dtype: torch.dtype) -> bool:
@@ -54,7 +48,7 @@ def _sum_is_left(plan: Plan, dtype: torch.dtype) -> bool:
     facts, size = plan.target.facts, plan.adapter.matrix_subgroup_size
     if ("sum is left", dtype) not in facts:
         probe = Plan(plan.target)
-        defines = multiplier.cooperative_defines(plan.adapter, dtype) | {"SHARED_QUADS": 1, "STRIP_TILES": 1}
+        defines = cooperative_defines(plan.adapter, dtype) | {"SHARED_QUADS": 1, "STRIP_TILES": 1}
         kernel = Kernel(_HERE / "layout_probe.comp", "attention", "layout probe", 1, 0.0, {}, defines, size)
         probe.launch(replace(kernel, subgroup_size=size), answer := probe.empty((), torch.float32))
         facts["sum is left", dtype] = bool(probe.fetch(answer))
@@ -65,67 +59,71 @@ def _matrix(plan: Plan, block: MatrixBlock, depth: int, values: int, dtype: torc
     adapter, shape = plan.adapter, plan.adapter.matrix_shape
     assert shape is not None
     key_pitch, value_pitch = (-(-size // shape.columns) * shape.columns // 8 + 1 for size in (depth, values))
-    walked = block.keys * (key_pitch + value_pitch) + block.subgroups * multiplier.strip_quads(adapter, 1)
+    walked = block.keys * (key_pitch + value_pitch) + block.subgroups * strip_quads(adapter, 1)
     quads = max(walked, block.subgroups * shape.rows * key_pitch)
     direct = _sum_is_left(plan, dtype)
     others = shape.rows * (shape.columns + block.subgroups) // 4
     others += 0 if direct else block.subgroups * shape.rows * (shape.columns + 8) // 8
-    defines = multiplier.cooperative_defines(adapter, dtype) | {
+    defines = cooperative_defines(adapter, dtype) | {
         "ROWS": block.rows,
         "KEYS": block.keys,
         "DEPTH": depth,
         "SUM_IS_LEFT": direct,
-        "STAGGERED": block.staggered,
         "SHARED_QUADS": quads,
     }
     size = adapter.matrix_subgroup_size
-    return Multiplier(block.subgroups * size, quads + others, 8, defines, size)
+    return Multiplier(block.subgroups * size, quads + others, block.rows * (block.keys + values), 8, defines, size)
 
 
-def _portable(plan: Plan, block: PortableBlock, depth: int, values: int, dtype: torch.dtype) -> Multiplier:
+def _portable(plan: Plan, engine: Engine, block: PortableBlock, depth: int, values: int) -> Multiplier:
     tile = block.tile
-    scoring = multiplier.portable(plan.adapter, tile, multiplier.uses_pairs(plan, dtype))
+    scoring = multiplier(plan.adapter, engine, tile, torch.float16)
     width = 4 if values % (4 * tile.across) == 0 else 1
     padded = -(-values // tile.across) * tile.across
     quads = max(scoring.shared_quads, block.slice * (tile.rows // 4 + 1 + -(-padded // 4)))
     defines = scoring.defines | {"HEAD": depth, "SLICE": block.slice, "SHARED_QUADS": quads}
-    return Multiplier(scoring.threads, quads, width, defines)
+    return Multiplier(scoring.threads, quads, tile.rows * (tile.columns + padded), width, defines)
 
 
-def _candidates(on_matrix: bool, size: int, software: bool) -> list[Block]:
-    """The fastest first."""
-    if software:
-        return [MatrixBlock(32, 8, 4) if on_matrix else PortableBlock(Tile(32, 64, 8, 8, 16, rolled=True), 16)]
-    if on_matrix:
-        return [MatrixBlock(64, 64, 4), MatrixBlock(64, 32, 4), MatrixBlock(32, 16, 2)]
-    if size <= 64:
-        return [PortableBlock(Tile(128, 64, 8, 16, 8), 16)]
-    return [PortableBlock(Tile(64, 128, 16, 16, 16), 16)]
+def arrange(plan: Plan, engine: Engine, block: Block, depth: int, values: int, dtype: torch.dtype) -> Multiplier:
+    if isinstance(block, MatrixBlock):
+        return _matrix(plan, block, depth, values, dtype)
+    return _portable(plan, engine, block, depth, values)
 
 
-def flash(plan: Plan, problem: Attention, out: View, heads: int, block: Block | None = None) -> None:
+def _choose(plan: Plan, engine: Engine, depth: int, values: int, dtype: torch.dtype) -> Block:
+    """What tuning kept, or else the first that suits the device, or else the leanest."""
+    size, adapter = max(depth, values), plan.adapter
+    kept = tuned.recall(plan.target).get(blocks.subject(engine, size), {})
+    listed = blocks.candidates(adapter, engine, size)
+    suited = (block for block in listed if arrange(plan, engine, block, depth, values, dtype).suits(adapter))
+    return next((block for block in listed if repr(block) in kept), None) or next(suited, listed[-1])
+
+
+def flash(
+    plan: Plan,
+    problem: Attention,
+    out: View,
+    heads: int,
+    epilogue: Expression | None = None,
+    block: Block | None = None,
+) -> None:
     """`out` is [batch, queries, heads, size]. `block` overrides the choice, for tuning."""
     query, key, value, mask = problem.query, problem.key, problem.value, problem.mask
     *batch, queries, depth = query.shape
     keys, values, dtype = key.shape[-2], value.shape[-1], query.dtype
-    on_matrix = multiplier.uses_matrix(plan, dtype, "attention")
-    for block in [block] if block else _candidates(on_matrix, max(depth, values), plan.adapter.kind == "cpu"):  # noqa: B020
-        if isinstance(block, MatrixBlock):
-            rows, chosen = block.rows, _matrix(plan, block, depth, values, dtype)
-        else:
-            rows, chosen = block.tile.rows, _portable(plan, block, depth, values, dtype)
-        if chosen.fits(plan.adapter):
-            break
-    blocks = -(-queries // rows)
+    engine = engine_for(plan, dtype, "attention")
+    block = block or _choose(plan, engine, depth, values, dtype)
+    chosen, bands = arrange(plan, engine, block, depth, values, dtype), -(-queries // block.rows)
 
     arguments: dict[str, Argument] = {
         "queries": queries,
         "keys": keys,
-        "blocks": Divisor(blocks),
+        "blocks": Divisor(bands),
         "heads": Divisor(heads),
         "scale": float(problem.scale),
     }
-    defines: dict[str, Define] = {"VALUES": values, "CAUSAL": problem.causal, "MASK": 0}
+    defines: dict[str, Define] = {"VALUES": values, "CAUSAL": problem.causal, "MASK": 0, "RESCALED": False}
     for name, view in {"q": query, "k": key, "v": value}.items():
         loader = strided(view, len(batch))
         arguments |= loader.named_arguments(name)
@@ -137,17 +135,19 @@ def flash(plan: Plan, problem: Attention, out: View, heads: int, block: Block | 
             "mask_strides": mask.strides[-2:],
         }
         defines["MASK"] = 1 if mask.dtype == torch.bool else 2
-    operations = 2.0 * math.prod(batch) * blocks * rows * keys * (depth + values)
+    if problem.score_units is not None:
+        arguments["score_units"], defines["RESCALED"] = Read(problem.score_units), True
+    operations = 2.0 * math.prod(batch) * bands * block.rows * keys * (depth + values)
     kernel = Kernel(
-        _HERE / ("matrix.comp" if on_matrix else "portable.comp"),
+        _HERE / ("matrix.comp" if engine is Engine.MATRIX else "portable.comp"),
         "attention",
         f"attention {math.prod(batch)} of {queries}x{keys}x{depth}",
-        groups=math.prod(batch) * blocks,
-        cost=operations / (multiplier.MATRIX_SPEEDUP if on_matrix else 1),
+        groups=math.prod(batch) * bands,
+        cost=operations / engine.value,
         arguments=arguments,
-        defines=defines | chosen.defines | multiplier.half_define(dtype),
+        defines=defines | chosen.defines | half_define(dtype),
         threads=chosen.threads,
         width=chosen.widest,
         subgroup_size=chosen.subgroup_size,
     )
-    plan.launch(kernel, out)
+    plan.launch(kernel, out, epilogue)

@@ -164,7 +164,6 @@ void main() {
         UNROLLED(v, VALUE_TILES) outputs[i][v] = Sum(0.0);
     }
 
-#if STAGGERED
     // Values load while keys are multiplied, and the next keys while values are, so the two share their registers.
     for (uint first = 0; first < key_end; first += KEYS) {
         stash_keys();
@@ -177,22 +176,6 @@ void main() {
         barrier();
         add_values();
     }
-#else
-    fetch_values(0);
-    for (uint first = 0; first < key_end; first += KEYS) {
-        stash_keys();
-        stash_values();
-        barrier();
-        if (first + KEYS < key_end) {
-            fetch_keys(first + KEYS);
-            fetch_values(first + KEYS);
-        }
-        score(first);
-        keep_weights_in_range();
-        add_values();
-        barrier();
-    }
-#endif
 
     UNROLLED(i, OWN_ROWS) UNROLLED(v, VALUE_TILES) {
         Sum strip[1];

@@ -1,6 +1,7 @@
 // Flash attention in plain fp32. For each block of COLUMNS keys, the portable product gives the scores in registers.
 // They become weights there, then pass through the same shared memory, SLICE keys at a time, to meet the values.
 //
+// With PAIRS, a row of a slice holds two keys, and weights are rounded to fp16 as they are on matrix units.
 // A thread owns OWN_ROWS queries, and of each OWN_COLUMNS scores and OWN_VALUES outputs, the last in runs of WIDTH.
 
 #include "../product/portable.glsl"
@@ -8,12 +9,13 @@
 
 const uint CHUNKS = DEPTH / 8, V_CHUNKS = VALUES / 8;
 const uint OWN_RUNS = (VALUES + ACROSS * WIDTH - 1) / (ACROSS * WIDTH), OWN_VALUES = OWN_RUNS * WIDTH;
-const uint PER_SLICE = SLICE / ACROSS, SLICES = OWN_COLUMNS / PER_SLICE;
+const uint PACKED = PAIRS + 1, PER_SLICE = SLICE / ACROSS * PACKED, SLICES = OWN_COLUMNS / PER_SLICE;
 const uint W_PITCH = ROWS / 4 + 1, V_START = SLICE * W_PITCH, V_PITCH = (OWN_VALUES * ACROSS + 3) / 4;
+const float LIFT = PAIRS * 14;  // keeps small weights out of fp16's subnormal range
 
 q_Chunk q_chunks[(ROWS * CHUNKS + THREADS - 1) / THREADS];
 k_Chunk k_chunks[(COLUMNS * CHUNKS + THREADS - 1) / THREADS];
-v_Chunk v_chunks[(SLICE * V_CHUNKS + THREADS - 1) / THREADS];
+v_Chunk v_chunks[(SLICE * V_CHUNKS + THREADS - 1) / THREADS][PACKED];
 float outputs[OWN_ROWS][OWN_VALUES], peaks[OWN_ROWS], totals[OWN_ROWS];
 
 void fetch_operands(uint first, uint k) {
@@ -22,40 +24,60 @@ void fetch_operands(uint first, uint k) {
 }
 
 void stash_operands(uint k) {
-    EACH_CHUNK(i, ROWS, CHUNKS, STASH_AS(q, a, 0, row, chunk, q_chunks[i], (HEAD % DEPTH == 0 || k + chunk * 8 < HEAD)))
-    EACH_CHUNK(i, COLUMNS, CHUNKS, STASH_AS(k, b, 0, row, chunk, k_chunks[i], (HEAD % DEPTH == 0 || k + chunk * 8 < HEAD)))
+    EACH_CHUNK(i, ROWS, CHUNKS, STASH_AS(q, a, row, chunk, q_chunks[i], (HEAD % DEPTH == 0 || k + chunk * 8 < HEAD)))
+    EACH_CHUNK(i, COLUMNS, CHUNKS, STASH_AS(k, b, row, chunk, k_chunks[i], (HEAD % DEPTH == 0 || k + chunk * 8 < HEAD)))
 }
 
 // A slice holds the same PER_SLICE scores of every thread, so its keys are not consecutive.
 void fetch_values(uint first, uint slice) {
     EACH_CHUNK(i, SLICE, V_CHUNKS,
-        uint j = slice * PER_SLICE + row / ACROSS;
+        uint j = slice * PER_SLICE + row / ACROSS * PACKED;
         uint key = first + (j / 4 * ACROSS + row % ACROSS) * 4 + j % 4;
-        v_chunks[i] = v_fetch(v_row(head, min(key, args.keys - 1)), chunk * 8))
+        UNROLLED(n, PACKED) v_chunks[i][n] = v_fetch(v_row(head, min(key + n, args.keys - 1)), chunk * 8))
+}
+
+uint[8] value_words(v_Chunk chunks[PACKED]) {
+    uint words[8];
+#if PAIRS
+    uvec4 low = v_halves(chunks[0]), high = v_halves(chunks[1]);
+    UNROLLED(e, 4) {
+        words[2 * e] = low[e] & 0xffff | high[e] << 16;
+        words[2 * e + 1] = low[e] >> 16 | high[e] & 0xffff0000u;
+    }
+#else
+    float values[8];
+    v_decode(chunks[0], values);
+    UNROLLED(e, 8) words[e] = floatBitsToUint(values[e]);
+#endif
+    return words;
 }
 
 void stash_slice(uint slice) {
     EACH_CHUNK(i, SLICE, V_CHUNKS,
-        float values[8];
-        v_decode(v_chunks[i], values);
+        uint words[8] = value_words(v_chunks[i]);
         UNROLLED(quad, 2) tiles[V_START + row * V_PITCH + chunk * 2 + quad] =
-            floatBitsToUint(vec4(values[quad * 4], values[quad * 4 + 1], values[quad * 4 + 2], values[quad * 4 + 3])))
-    UNROLLED(j, OWN_COLUMNS) if (j / PER_SLICE == slice) UNROLLED(run, OWN_ROWS / 4) {
-        vec4 weights = vec4(sums[run * 4][j], sums[run * 4 + 1][j], sums[run * 4 + 2][j], sums[run * 4 + 3][j]);
-        tiles[(j % PER_SLICE * ACROSS + across) * W_PITCH + run * DOWN + down] = floatBitsToUint(weights);
+            uvec4(words[quad * 4], words[quad * 4 + 1], words[quad * 4 + 2], words[quad * 4 + 3]))
+    UNROLLED(j, OWN_COLUMNS) if (j % PACKED == 0 && j / PER_SLICE == slice) UNROLLED(run, OWN_ROWS / 4) {
+        uvec4 weights;
+        UNROLLED(i, 4) {
+            vec2 pair = vec2(sums[run * 4 + i][j], sums[run * 4 + i][j | PAIRS]);
+            weights[i] = PAIRS == 1 ? pack_f16(pair) : floatBitsToUint(pair.x);
+        }
+        tiles[(j % PER_SLICE / PACKED * ACROSS + across) * W_PITCH + run * DOWN + down] = weights;
     }
 }
 
 void add_slice() {
     CHUNK_LOOP for (uint eight = 0; eight < SLICE; eight += 8) UNROLLED(step, 8) {
         uint key = eight + step;
-        vec4 weights[OWN_ROWS / 4];
-        UNROLLED(run, OWN_ROWS / 4) weights[run] = uintBitsToFloat(tiles[key * W_PITCH + run * DOWN + down]);
+        uvec4 weights[OWN_ROWS / 4];
+        UNROLLED(run, OWN_ROWS / 4) weights[run] = tiles[key * W_PITCH + run * DOWN + down];
         UNROLLED(run, OWN_RUNS) {
             uint start = V_START + key * V_PITCH + run * ACROSS * WIDTH / 4;
-            vec4 values = uintBitsToFloat(WIDTH == 4 ? tiles[start + across] : uvec4(tiles[start + across / 4][across % 4]));
+            uvec4 values = WIDTH == 4 ? tiles[start + across] : uvec4(tiles[start + across / 4][across % 4]);
             UNROLLED(i, OWN_ROWS) UNROLLED(lane, WIDTH) {
-                outputs[i][run * WIDTH + lane] = fma(weights[i / 4][i % 4], values[lane], outputs[i][run * WIDTH + lane]);
+                uint v = run * WIDTH + lane;
+                outputs[i][v] = multiply_add(weights[i / 4][i % 4], values[lane], outputs[i][v]);
             }
         }
     }
@@ -92,7 +114,7 @@ void weigh(uint first) {
         totals[i] *= fade;
         UNROLLED(v, OWN_VALUES) outputs[i][v] *= fade;
         UNROLLED(j, OWN_COLUMNS) {
-            sums[i][j] = exp2((sums[i][j] - peaks[i]) * exponent_scale);
+            sums[i][j] = exp2(fma(sums[i][j] - peaks[i], exponent_scale, LIFT));
             totals[i] += sums[i][j];
         }
     }
@@ -112,7 +134,7 @@ void main() {
             stash_operands(k);
             barrier();
             if (k + DEPTH < HEAD) fetch_operands(first, k + DEPTH);
-            multiply(0);
+            multiply();
             barrier();
         }
         fetch_values(first, 0);

@@ -16,8 +16,14 @@ uint head = quotient(group, args.blocks);
 uint top = (group - head * args.blocks.value) * ROWS;
 uint key_end = CAUSAL == 1 ? min(args.keys, top + ROWS) : args.keys;
 
+#if RESCALED
+float score_scale = args.scale * read_score_units(head);
+#else
+float score_scale = args.scale;
+#endif
+
 // Scores stay as the product gave them unless a mask is added. This takes their differences to powers of two.
-float exponent_scale = MASK == 0 ? args.scale * LOG2_E : LOG2_E;
+float exponent_scale = MASK == 0 ? score_scale * LOG2_E : LOG2_E;
 
 // Whether a block of keys has any score that masked() would change.
 bool needs_masking(uint first_key, uint count) {
@@ -29,9 +35,9 @@ float masked(float score, uint row, uint key) {
     uint offset = locate(args.mask_heads, head) + min(row, args.queries - 1) * args.mask_strides[0]
         + min(key, args.keys - 1) * args.mask_strides[1];
 #if MASK == 1
-    score = read_mask_at(offset) ? score * args.scale : -INFINITY;
+    score = read_mask_at(offset) ? score * score_scale : -INFINITY;
 #else
-    score = fma(score, args.scale, read_mask_at(offset));
+    score = fma(score, score_scale, read_mask_at(offset));
 #endif
 #endif
     return key >= args.keys || (CAUSAL == 1 && key > row) ? -INFINITY : score;

@@ -36,6 +36,8 @@ class Kernel:
     """How many consecutive elements it reads or emits at once. Their first position is a multiple of this."""
     result: Arithmetic = Arithmetic.FLOAT
     subgroup_size: int | None = None
+    partial: bool = False
+    """It emits only some of its output's elements."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class KernelStep(Step):
         self._kernel = kernel
         self.kind, self.label, self.groups, self.cost = kernel.kind, kernel.label, kernel.groups, kernel.cost
         self.slots, self.writes = slots, writes
-        self.producer = mapped is not None and writes == 1
+        self.producer = mapped is not None and writes == 1 and not kernel.partial
         self._fusions: dict[tuple[Step, tuple[int, ...]], tuple[Step, Sequence[int]] | None] = {}
 
     def fuse(self, consumer: Step, slots: tuple[int, ...]) -> tuple[Step, Sequence[int]] | None:

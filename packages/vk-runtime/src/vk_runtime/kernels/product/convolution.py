@@ -2,26 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from ..core.arguments import Argument, Divisor
-from ..core.expression import Result, formula
+from ..core.expression import Expression, Result, formula
 from ..core.plan import Plan
 from ..core.view import View, channels_last_order
+from . import rescale, winograd
+from .geometry import Geometry
 from .loader import CHUNK, Loader, element_defines, is_aligned, strided
-from .multiplier import Tile
+from .multiplier import Tile, engine_for
 from .product import product
 from .tiles import Problem
 
-
-@dataclass(frozen=True)
-class Geometry:
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
-    groups: int = 1
-    transposed: bool = False
+_KIND = "convolution"
 
 
 def convolve(
@@ -38,22 +34,38 @@ def convolve(
     channels, taps = image.shape[1] // groups, weight.shape[2:]
     if channels % CHUNK == 0:
         image = plan.channels_last(image)
+    if not geometry.transposed:
+        weight = plan.channels_last(weight)
+    problem = Problem(groups, out.count // out.shape[1], out.shape[1] // groups, channels * math.prod(taps))
+    rescales = rescale.pays(plan, image.dtype, _KIND, min(problem.rows, problem.columns * math.prod(taps)))
+    rival = engine_for(plan, torch.float16 if rescales else image.dtype, _KIND)
+    if choice is None and winograd.pays(image, weight, geometry, out, rival):
+        winograd.convolve(plan, image, weight, bias, geometry, out)
+        return
+
     if geometry.transposed:
         filters = weight.split(0, groups, channels).move(1, -1)
     else:
-        filters = plan.channels_last(weight).permute(last).split(0, groups, weight.shape[0] // groups)
-    problem = Problem(groups, out.count // out.shape[1], out.shape[1] // groups, channels * math.prod(taps))
+        filters = weight.permute(last).split(0, groups, problem.columns)
     filters = plan.reshape(filters, (groups, problem.columns, problem.depth))
+    target = out.permute(last).split(-1, groups, problem.columns).move(-2, 0)
+
+    def by_filter(view: View) -> View:
+        """From [groups, filters]."""
+        return view.strided(target.shape, [view.strides[0], *[0] * (out.rank - 1), view.strides[1]])
+
+    value: Expression | None = None
+    if bias is not None:
+        value = formula("sum + bias", sum=Result(), bias=by_filter(bias.split(0, groups, problem.columns)))
+    if rescales:
+        image, image_units = rescale.in_fp16(plan, image.permute(last), range(1, image.rank))
+        filters, filter_units = rescale.in_fp16(plan, filters, [2])
+        image, value = image.move(-1, 1), rescale.restored(value, image_units, by_filter(filter_units))
 
     pixels = image.permute(last).split(-1, groups, channels).move(-2, 0)
     is_linear = {*taps, *geometry.stride} == {1} and not any(geometry.padding) and image.shape[2:] == out.shape[2:]
     a = strided(pixels, 1) if is_linear else _patches(image, taps, out, geometry, is_aligned(pixels))
-    target = out.permute(last).split(-1, groups, problem.columns).move(-2, 0)
-    value = None
-    if bias is not None:
-        spread = bias.strided(target.shape, [problem.columns * bias.strides[0], *[0] * (out.rank - 1), bias.strides[0]])
-        value = formula("sum + bias", sum=Result(), bias=spread)
-    product(plan, a, strided(filters, 1), problem, image.dtype, target, value, "convolution", choice)
+    product(plan, a, strided(filters, 1), problem, image.dtype, target, value, _KIND, choice)
 
 
 def _patches(image: View, taps: Sequence[int], out: View, geometry: Geometry, aligned: bool) -> Loader:

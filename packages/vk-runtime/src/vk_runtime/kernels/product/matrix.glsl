@@ -4,7 +4,7 @@
 
 const uint OWN_ROWS = ROWS / DOWN / MATRIX_ROWS, OWN_COLUMNS = COLUMNS / ACROSS / MATRIX_SIDE;
 const uint PITCH = DEPTH / 8 + 1;  // in quads; the spare one keeps rows in different banks
-const uint A_QUADS = ROWS * PITCH, STAGE_QUADS = (ROWS + COLUMNS) * PITCH;
+const uint A_QUADS = ROWS * PITCH;
 
 Sum sums[OWN_ROWS][OWN_COLUMNS];
 uint own_top = gl_SubgroupID % DOWN * (ROWS / DOWN);
@@ -14,13 +14,13 @@ uint own_left = gl_SubgroupID / DOWN * (COLUMNS / ACROSS);
 uint loaded_row(uint run) { return DEPTH == 32 ? run & ~7u | (run & 1) << 2 | run >> 1 & 3 : run; }
 
 const uint a_START = 0, b_START = A_QUADS;
-#define STASH(side, stage, row, chunk, fetched, real) \
-    tiles[stage * STAGE_QUADS + side##_START + (row) * PITCH + chunk] = real ? side##_halves(fetched) : uvec4(0);
+#define STASH(side, row, chunk, fetched, real) \
+    tiles[side##_START + (row) * PITCH + chunk] = real ? side##_halves(fetched) : uvec4(0);
 
 void clear_sums() { UNROLLED(i, OWN_ROWS) UNROLLED(j, OWN_COLUMNS) sums[i][j] = Sum(0.0); }
 
-void multiply(uint stage) {
-    uint a_first = stage * STAGE_QUADS + own_top * PITCH, b_first = stage * STAGE_QUADS + A_QUADS + own_left * PITCH;
+void multiply() {
+    uint a_first = own_top * PITCH, b_first = A_QUADS + own_left * PITCH;
     UNROLLED(k, DEPTH / MATRIX_SIDE) {
         Left a[OWN_ROWS];
         UNROLLED(i, OWN_ROWS) coopMatLoad(a[i], tiles, a_first + i * MATRIX_ROWS * PITCH + k * MATRIX_SIDE / 8, PITCH, BY_ROWS);

@@ -9,7 +9,7 @@ const uint CHUNK_WORDS = PAIRS == 1 ? 4 : 8;
 // In quads. Each chunk starts a few banks on from the last, so that a row's chunks are stored without conflict.
 const uint SKEW = DEPTH <= 8 ? 0 : DEPTH <= 16 ? 4 : 2;
 const uint A_CHUNK = CHUNK_WORDS * ROWS / 4 + SKEW, B_CHUNK = CHUNK_WORDS * COLUMNS / 4 + SKEW;
-const uint A_QUADS = DEPTH / 8 * A_CHUNK, STAGE_QUADS = A_QUADS + DEPTH / 8 * B_CHUNK;
+const uint A_QUADS = DEPTH / 8 * A_CHUNK;
 shared uvec4 tiles[SHARED_QUADS];
 
 // Neighbouring threads share a run of one operand or of the other, which the hardware serves as one load.
@@ -23,18 +23,18 @@ uint column_of(uint j) { return (j / 4 * ACROSS + across) * 4 + j % 4; }
 uint loaded_row(uint run) { return run; }
 
 void stash_word(uint quad, uint row, uint word) { tiles[quad + row / 4][row % 4] = word; }
-void a_stash(uint stage, uint row, uint chunk, uint i, uint word) {
-    stash_word(stage * STAGE_QUADS + chunk * A_CHUNK + i * (ROWS / 4), row, word);
+void a_stash(uint row, uint chunk, uint i, uint word) {
+    stash_word(chunk * A_CHUNK + i * (ROWS / 4), row, word);
 }
-void b_stash(uint stage, uint row, uint chunk, uint i, uint word) {
-    stash_word(stage * STAGE_QUADS + A_QUADS + chunk * B_CHUNK + i * (COLUMNS / 4), row, word);
+void b_stash(uint row, uint chunk, uint i, uint word) {
+    stash_word(A_QUADS + chunk * B_CHUNK + i * (COLUMNS / 4), row, word);
 }
 
-#define STASH(side, stage, row, chunk, fetched, real) STASH_AS(side, side, stage, row, chunk, fetched, real)
+#define STASH(side, row, chunk, fetched, real) STASH_AS(side, side, row, chunk, fetched, real)
 #if PAIRS
-#define STASH_AS(loader, side, stage, row, chunk, fetched, real) { \
+#define STASH_AS(loader, side, row, chunk, fetched, real) { \
     uvec4 pairs = loader##_halves(fetched); \
-    UNROLLED(word, 4) side##_stash(stage, row, chunk, word, real ? pairs[word] : 0); \
+    UNROLLED(word, 4) side##_stash(row, chunk, word, real ? pairs[word] : 0); \
 }
 #if FP16_DOT
 spirv_instruction(extensions = ["SPV_VALVE_mixed_float_dot_product"], capabilities = [6912], id = 6916)
@@ -47,18 +47,18 @@ float multiply_add(uint a, uint b, float sum) {
 }
 #endif
 #else
-#define STASH_AS(loader, side, stage, row, chunk, fetched, real) { \
+#define STASH_AS(loader, side, row, chunk, fetched, real) { \
     float values[8]; \
     loader##_decode(fetched, values); \
-    UNROLLED(word, 8) side##_stash(stage, row, chunk, word, real ? floatBitsToUint(values[word]) : 0); \
+    UNROLLED(word, 8) side##_stash(row, chunk, word, real ? floatBitsToUint(values[word]) : 0); \
 }
 float multiply_add(uint a, uint b, float sum) { return fma(uintBitsToFloat(a), uintBitsToFloat(b), sum); }
 #endif
 
 void clear_sums() { UNROLLED(i, OWN_ROWS) UNROLLED(j, OWN_COLUMNS) sums[i][j] = 0.0; }
 
-void multiply(uint stage) {
-    uint a_first = stage * STAGE_QUADS + down, b_first = stage * STAGE_QUADS + A_QUADS + across;
+void multiply() {
+    uint a_first = down, b_first = A_QUADS + across;
     CHUNK_LOOP for (uint chunk = 0; chunk < DEPTH / 8; chunk++) UNROLLED(word, CHUNK_WORDS) {
         uvec4 a[OWN_ROWS / 4], b[OWN_COLUMNS / 4];
         UNROLLED(i, OWN_ROWS / 4) a[i] = tiles[a_first + chunk * A_CHUNK + word * (ROWS / 4) + i * DOWN];

@@ -29,10 +29,10 @@ void fetch(uint k) {
     EACH_LOAD(i, B_LOADS, COLUMNS) b_chunks[i] = b_fetch(b_rows[i], k);
 }
 
-void stash(uint stage, uint k) {
+void stash(uint k) {
     bool real = RAGGED == 0 || k + own_chunk * 8 < args.depth;
-    EACH_LOAD(i, A_LOADS, ROWS) STASH(a, stage, own_row + i * ROWS_AT_ONCE, own_chunk, a_chunks[i], real)
-    EACH_LOAD(i, B_LOADS, COLUMNS) STASH(b, stage, own_row + i * ROWS_AT_ONCE, own_chunk, b_chunks[i], real)
+    EACH_LOAD(i, A_LOADS, ROWS) STASH(a, own_row + i * ROWS_AT_ONCE, own_chunk, a_chunks[i], real)
+    EACH_LOAD(i, B_LOADS, COLUMNS) STASH(b, own_row + i * ROWS_AT_ONCE, own_chunk, b_chunks[i], real)
 }
 
 void main() {
@@ -50,36 +50,12 @@ void main() {
 
     uint first = part * args.part_depth, end = min(first + args.part_depth, args.depth);
     fetch(first);
-#if STAGES == 1
     for (uint k = first; k < end; k += DEPTH) {
-        stash(0, k);
+        stash(k);
         barrier();
         if (k + DEPTH < end) fetch(k + DEPTH);
-        multiply(0);
+        multiply();
         barrier();
     }
-#elif STAGES == 2
-    uint stage = 0;
-    for (uint k = first; k < end; k += DEPTH) {
-        stash(stage, k);
-        if (k + DEPTH < end) fetch(k + DEPTH);
-        barrier();
-        multiply(stage);
-        stage ^= 1;
-    }
-    barrier();
-#else
-    uint stage = 0;
-    stash(0, first);
-    if (first + DEPTH < end) fetch(first + DEPTH);
-    barrier();
-    for (uint k = first; k < end; k += DEPTH) {
-        stash(stage ^ 1, k + DEPTH);
-        if (k + 2 * DEPTH < end) fetch(k + 2 * DEPTH);
-        multiply(stage);
-        barrier();
-        stage ^= 1;
-    }
-#endif
     emit_sums((layer * args.rows + top) * args.columns + left, args.rows - top, args.columns - left, args.columns);
 }

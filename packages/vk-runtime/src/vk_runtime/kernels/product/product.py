@@ -1,6 +1,5 @@
 """Plans a product of two loaders."""
 
-import functools
 from pathlib import Path
 
 import torch
@@ -10,9 +9,9 @@ from ..core.expression import Expression, Result, substitute
 from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
 from ..core.view import View
-from . import multiplier, tiles
+from . import tiles
 from .loader import CHUNK, Loader
-from .multiplier import Multiplier, Tile
+from .multiplier import Tile, engine_for, half_define, multiplier
 from .tiles import Problem
 
 MOST_VECTOR_ROWS = 4
@@ -47,7 +46,7 @@ def product(
     traffic = BYTE_COST * batches * depth * (rows * a.element_bytes + columns * b.element_bytes)
     arguments: dict[str, Argument] = {"rows": rows, "columns": columns, "depth": depth}
     arguments |= a.named_arguments("a") | b.named_arguments("b")
-    defines = a.named_defines("a") | b.named_defines("b") | multiplier.half_define(dtype)
+    defines = a.named_defines("a") | b.named_defines("b") | half_define(dtype)
     adapter = plan.adapter
 
     if rows <= MOST_VECTOR_ROWS and choice is None:
@@ -62,9 +61,9 @@ def product(
         )
         return
 
-    on_matrix = multiplier.uses_matrix(plan, dtype, kind)
-    tile, parts = choice or tiles.choose(problem, _speeds(plan, dtype, on_matrix), adapter.compute_units, on_matrix)
-    chosen = _multiplier(plan, tile, dtype, on_matrix)
+    engine = engine_for(plan, dtype, kind)
+    tile, parts = choice or tiles.choose(problem, tiles.paces(plan, engine), engine, adapter.compute_units)[1:]
+    chosen = multiplier(adapter, engine, tile, dtype)
     part_depth = -(-depth // (parts * tile.depth)) * tile.depth
     parts = -(-depth // part_depth)
     down, across = -(-rows // tile.rows), -(-columns // tile.columns)
@@ -82,7 +81,7 @@ def product(
         kind,
         f"{label} by {tile.rows}x{tile.columns}{f' in {parts} parts' * (parts > 1)}",
         groups=batches * down * across * parts,
-        cost=operations / (multiplier.MATRIX_SPEEDUP if on_matrix else 1),
+        cost=operations / engine.value,
         arguments=arguments,
         defines=defines | chosen.defines | {"SHARED_QUADS": chosen.shared_quads, "RAGGED": depth % tile.depth > 0},
         threads=chosen.threads,
@@ -94,20 +93,6 @@ def product(
     else:
         plan.launch(kernel, partial := plan.empty((parts, out.count), torch.float32))
         _sum_parts(plan, partial, out, value, kind)
-
-
-def _multiplier(plan: Plan, tile: Tile, dtype: torch.dtype, on_matrix: bool) -> Multiplier:
-    if on_matrix:
-        return multiplier.matrix(plan.adapter, tile, dtype)
-    return multiplier.portable(plan.adapter, tile, multiplier.uses_pairs(plan, dtype))
-
-
-def _speeds(plan: Plan, dtype: torch.dtype, on_matrix: bool) -> dict[Tile, float]:
-    build = functools.partial(_multiplier, plan, dtype=dtype, on_matrix=on_matrix)
-    listed = tiles.MATRIX if on_matrix else tiles.PORTABLE
-    if plan.adapter.kind == "cpu":
-        listed = tiles.SOFTWARE_MATRIX if on_matrix else tiles.SOFTWARE_PORTABLE
-    return {tile: speed for tile, speed in listed.items() if build(tile).fits(plan.adapter)}
 
 
 def _sum_parts(plan: Plan, partial: View, out: View, value: Expression | None, kind: str) -> None:

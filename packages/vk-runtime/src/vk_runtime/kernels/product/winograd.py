@@ -1,0 +1,128 @@
+"""3x3 convolution in a quarter of the multiplications, by Winograd's F(4x4, 3x3) in fp32.
+
+Its error is some 1e-6 of the largest result, far below the rounding of the 16-bit types for which it is used. Taps in
+time become more channels. Scratch memory is bounded by working in bands of tiles and of filters.
+"""
+
+import math
+from pathlib import Path
+
+import torch
+
+from ..core.arguments import Argument, Divisor, Read
+from ..core.expression import Expression, Result, formula
+from ..core.kernel import BYTE_COST, Kernel
+from ..core.plan import Plan
+from ..core.storage import storage
+from ..core.view import View, channels_last_order
+from .geometry import Geometry
+from .loader import CHUNK, is_aligned, strided
+from .multiplier import Engine
+from .product import product
+from .tiles import Problem
+
+_POINTS = 36
+_KIND = "convolution"
+_THREADS, _WIDTH = 128, 2
+_BAND_UNIT = 128
+_MOST_SCRATCH = 128 << 20  # bytes, for each of three buffers
+_MARGIN = 1.2
+
+
+def _tiles(out: View) -> tuple[int, int, int]:
+    """Across, down and in time."""
+    return -(-out.shape[-1] // 4), -(-out.shape[-2] // 4), math.prod(out.shape[2:-2])
+
+
+def pays(image: View, weight: View, geometry: Geometry, out: View, rival: Engine) -> bool:
+    """`rival` is what would multiply otherwise."""
+    plain = geometry.groups == 1 and not geometry.transposed and {*geometry.stride[-2:], *geometry.dilation[-2:]} == {1}
+    if not (plain and image.rank in (4, 5) and weight.shape[-2:] == (3, 3) and image.dtype.itemsize == 2):
+        return False
+    if not is_aligned(image.move(1, -1)) or out.shape[1] % CHUNK:
+        return False
+    filters, depth, tiles = weight.shape[0], weight.count // weight.shape[0] // 9, out.shape[0] * math.prod(_tiles(out))
+    products = 2 * _POINTS * -(-tiles // 64) * 64 * filters * depth
+    traffic = BYTE_COST * 8 * _POINTS * (tiles * (depth + filters) + filters * depth)
+    return _MARGIN * (products + traffic) < 2 * out.count * 9 * depth / rival.value
+
+
+def _band(count: int, elements_each: int, budget: int) -> int:
+    """Equal bands, as few as the budget allows."""
+    most = max(1, budget // (4 * _POINTS * elements_each * _BAND_UNIT))
+    units = -(-count // _BAND_UNIT)
+    return min(count, -(-units // -(-units // most)) * _BAND_UNIT)
+
+
+def _transform(
+    plan: Plan,
+    name: str,
+    count: int,
+    arguments: dict[str, Argument],
+    out: View,
+    value: Expression | None = None,
+    partial: bool = False,
+    **defines: str,
+) -> None:
+    kernel = Kernel(
+        Path(__file__).with_name(f"winograd_{name}.comp"),
+        _KIND,
+        f"Winograd {name} {count}",
+        groups=-(-count // (_THREADS * _WIDTH)),
+        cost=BYTE_COST * 5 * _POINTS * count,
+        arguments={"count": count, **arguments},
+        defines=defines,
+        threads=_THREADS,
+        width=_WIDTH,
+        partial=partial,
+    )
+    plan.launch(kernel, out, value)
+
+
+def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry: Geometry, out: View) -> None:
+    """The arguments are in PyTorch's order of dimensions, and stored with their channels last."""
+    filters, channels = weight.shape[:2]
+    time_taps, grid = math.prod(weight.shape[2:-2]), _tiles(out)
+    depth, tiles, last = time_taps * channels, out.shape[0] * math.prod(grid), channels_last_order(image.rank)
+    frames = image if image.rank == 5 else image.unsqueeze(2)
+    patches: dict[str, Argument] = {
+        "image": image,
+        "channels": Divisor(channels),
+        "time_taps": Divisor(time_taps),
+        "tiles": [Divisor(size) for size in grid],
+        "sizes": frames.shape[:1:-1],
+        "strides": (*frames.strides[:1:-1], frames.strides[0]),
+        "padding": (*geometry.padding[::-1], 0)[:3],
+        "time_step": geometry.stride[0],
+        "time_gap": geometry.dilation[0],
+    }
+    budget = min(_MOST_SCRATCH, plan.adapter.total_memory // 128)
+    columns = _band(filters, depth, budget)
+    rows = _band(tiles, max(depth, columns), budget)
+    scratch = [plan.empty((_POINTS * size,), torch.float32) for size in (rows * depth, columns * depth, rows * columns)]
+
+    def part(buffer: int, *shape: int) -> View:
+        return scratch[buffer].narrow(0, 0, _POINTS * math.prod(shape)).split(0, _POINTS, *shape)
+
+    for left in range(0, filters, columns):
+        width = min(columns, filters - left)
+        source, taps = Read(weight.permute(last).narrow(0, left, width)), part(1, width, depth)
+        _transform(plan, "taps", width * depth, {"filters": source, "channels": Divisor(channels)}, taps)
+        target = out.permute(last).narrow(-1, left, width)
+        value = bias and formula("sum + bias", sum=Result(), bias=bias.narrow(0, left, width))
+        for top in range(0, tiles, rows):
+            height = min(rows, tiles - top)
+            inputs, products = part(0, height, depth), part(2, height, width)
+            if not left or rows < tiles:
+                unpack = f"unpack_{storage(image.dtype).name}"
+                _transform(plan, "inputs", height * depth, patches | {"first_tile": top}, inputs, UNPACK=unpack)
+            problem = Problem(_POINTS, height, width, depth)
+            product(plan, strided(inputs, 1), strided(taps, 1), problem, torch.float32, products, kind=_KIND)
+            places: dict[str, Argument] = {
+                "products": Read(products),
+                "channels": Divisor(width),
+                "first_tile": top,
+                "tiles": [Divisor(size) for size in grid[:2]],
+                "sizes": out.shape[:-3:-1],
+            }
+            _transform(plan, "outputs", height * width, places, target, value, partial=rows < tiles)

@@ -1,0 +1,189 @@
+"""Times each tile and attention block on the user's own card, and keeps the winners for that device and driver."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .backend import devices
+from .backend.devices import Gpu
+from .backend.planning import planned
+from .backend.profile import profile
+from .driver.errors import DeviceLost, VulkanError
+from .kernels.attention import blocks
+from .kernels.attention.blocks import Block
+from .kernels.attention.flash import Attention, arrange, flash
+from .kernels.core import tuned
+from .kernels.core.plan import Plan
+from .kernels.core.view import View
+from .kernels.product import tiles
+from .kernels.product.loader import strided
+from .kernels.product.multiplier import Engine, Tile, engine_for
+from .kernels.product.product import product
+from .kernels.product.tiles import Pace, Problem
+
+_MOST_TILES = 6  # each costs a few pipelines at the first picture
+_LEAST_GAIN = 1.005
+_TOLERANCE = 2e-3  # of the largest result; two roundings to fp16
+_REPEATS = 4
+_WIDTHS = (16, 128, 320, 640, 768, 1280, 3072, 5120, 12288)
+_TYPICAL = [Problem(1, *sizes) for sizes in itertools.product((77, 512, 2048, 4352, 32768), _WIDTHS, _WIDTHS[2::2])]
+
+
+@dataclass
+class Outcome:
+    """What tuning found for one subject, such as the product on matrix units."""
+
+    subject: str
+    kept: dict[str, list[float]] = field(default_factory=dict)
+    rejected: dict[str, str] = field(default_factory=dict)
+    """With the reason."""
+    timed: dict[str, list[float]] = field(default_factory=dict)
+
+
+@planned
+def _multiply(plan: Plan, a: View, b: View, tile: Tile) -> View:
+    out = plan.empty((a.shape[0], b.shape[0]), a.dtype)
+    product(plan, strided(a), strided(b), Problem(1, *out.shape, a.shape[1]), a.dtype, out, choice=(tile, 1))
+    return out
+
+
+@planned
+def _attend(plan: Plan, query: View, key: View, value: View, block: Block) -> View:
+    out = plan.empty(query.shape, query.dtype)
+    flash(plan, Attention(query, key, value, None, False, query.shape[-1] ** -0.5), out, 1, block=block)
+    return out
+
+
+def _normal(*shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu").to(dtype)
+
+
+class _Bench:
+    """Runs candidates on one device."""
+
+    def __init__(self, gpu: Gpu, tick: Callable[[], None]) -> None:
+        self._gpu, self._tick = gpu, tick
+        self._units = gpu.device.adapter.compute_units
+        self._shrink = 16 if gpu.device.adapter.kind == "cpu" else 1
+        self._noise = _normal(1 << 20, dtype=torch.float32).to(gpu.torch_device)
+        self._floor = 0.0
+        self._floor = self._seconds(self._noise[:1].neg)
+
+    def _filled(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        return self._noise.to(dtype).repeat(-(-count // len(self._noise)))[:count].view(shape)
+
+    def _seconds(self, run: Callable[..., Tensor], *arguments: object) -> float:
+        """The shortest of a few runs, less what timing an empty launch takes."""
+        times = []
+        for _ in range(_REPEATS):
+            with profile(self._gpu.torch_device) as timed:
+                _kept = run(*arguments)
+            times.append(sum(row.seconds for row in timed.rows))
+        return max(min(times) - self._floor, min(times) / 4, 1e-9)
+
+    def _right(
+        self, run: Callable[..., Tensor], inputs: list[Tensor], expected: Tensor, choices: list, outcome: Outcome
+    ) -> Iterator:
+        """The choices that compile and give the expected result."""
+        inputs = [tensor.to(self._gpu.torch_device) for tensor in inputs]
+        with contextlib.suppress(VulkanError):  # compiles them all at once; a failure shows again below
+            _kept = [run(*inputs, choice) for choice in choices]
+            self._gpu.device.synchronize()
+        for choice in choices:
+            try:
+                error = (run(*inputs, choice).cpu() - expected).abs().max() / expected.abs().max()
+            except DeviceLost:
+                raise
+            except VulkanError as failure:
+                outcome.rejected[repr(choice)] = str(failure)
+            else:
+                if error <= _TOLERANCE:
+                    yield choice
+                else:
+                    outcome.rejected[repr(choice)] = "it gave a wrong result"
+            self._tick()
+
+    def _pace(self, tile: Tile, dtype: torch.dtype) -> Pace:
+        """With `speed` in operations a second."""
+
+        def seconds_each(crowd: int, depth: int) -> float:
+            groups = crowd * self._units
+            across = max(size for size in range(1, math.isqrt(groups) + 1) if groups % size == 0)
+            a = self._filled(groups // across * tile.rows, depth, dtype=dtype)
+            b = self._filled(across * tile.columns, depth, dtype=dtype)
+            return self._seconds(_multiply, a, b, tile) / crowd
+
+        area, deep, shallow = tile.rows * tile.columns, 2048 // self._shrink, 512 // self._shrink
+        crowd = 12 * max(1, 16384 // area) // self._shrink or 1
+        long, short = seconds_each(crowd, deep), seconds_each(crowd, shallow)
+        slope = max((long - short) / (deep - shallow), long / deep / 2)
+        return Pace(2 * area / slope, max(1.0, seconds_each(1, deep) / long), max(0.0, long / slope - deep))
+
+    def product(self, engine: Engine, dtype: torch.dtype, choices: list[Tile]) -> Outcome:
+        outcome = Outcome(tiles.subject(engine))
+        a, b = _normal(301, 256, dtype=dtype), _normal(328, 256, dtype=dtype)
+        right = self._right(_multiply, [a, b], a.float() @ b.float().T, choices, outcome)
+        paces = {tile: self._pace(tile, dtype) for tile in right}
+        best = max((pace.speed for pace in paces.values()), default=1.0)
+        paces = {tile: pace._replace(speed=pace.speed / best) for tile, pace in paces.items()}
+        outcome.timed = {repr(tile): list(pace) for tile, pace in paces.items()}
+        outcome.kept = {repr(tile): list(paces[tile]) for tile in _fewest(paces, engine, self._units)}
+        return outcome
+
+    def attention(self, engine: Engine, dtype: torch.dtype, size: int, choices: list[Block]) -> Outcome:
+        outcome = Outcome(blocks.subject(engine, size))
+        inputs = [_normal(2, rows, size, dtype=dtype) for rows in (150, 301, 302)]
+        inputs[2] = inputs[2][:, :301].contiguous()
+        expected = F.scaled_dot_product_attention(*(tensor.float() for tensor in inputs))
+        large = [self._filled(self._units, rows // self._shrink, size, dtype=dtype) for rows in (768, 2048, 2048)]
+        for block in self._right(_attend, inputs, expected, choices, outcome):
+            outcome.timed[repr(block)] = [self._seconds(_attend, *large, block)]
+        outcome.kept = dict(sorted(outcome.timed.items(), key=lambda entry: entry[1])[:1])
+        return outcome
+
+
+def _fewest(paces: Mapping[Tile, Pace], engine: Engine, units: int) -> list[Tile]:
+    """A few tiles that between them serve products of many sizes nearly as well as all would."""
+    logs = {
+        tile: torch.tensor(
+            [tiles.choose(each, {tile: pace}, engine, units)[0] for each in _TYPICAL], device="cpu"
+        ).log()
+        for tile, pace in paces.items()
+    }
+    kept: list[Tile] = []
+    best = torch.tensor(math.inf, device="cpu")
+    while logs and len(kept) < _MOST_TILES:
+        tile = min(logs, key=lambda tile: float(logs[tile].minimum(best).mean()))
+        better = logs.pop(tile).minimum(best)
+        if (best - better).mean() < math.log(_LEAST_GAIN):
+            break
+        kept, best = [*kept, tile], better
+    return kept
+
+
+def tune(device: devices.DeviceLike = None, progress: Callable[[int, int], None] | None = None) -> list[Outcome]:
+    """`progress` hears how many candidates are done, and how many there are. Nothing is stored until all are."""
+    gpu = devices.gpu(device)
+    plan, adapter, done = Plan(gpu), gpu.device.adapter, itertools.count(1)
+    bench = _Bench(gpu, lambda: progress(next(done), total) if progress else None)
+    jobs: list[functools.partial[Outcome]] = []
+    for engine, dtype in {engine_for(plan, dtype, "linear"): dtype for dtype in (torch.float32, torch.float16)}.items():
+        jobs.append(functools.partial(bench.product, engine, dtype, tiles.candidates(adapter, engine)))
+    engine = engine_for(plan, torch.float16, "attention")
+    for size in blocks.HEAD_SIZES[:1] if adapter.kind == "cpu" else blocks.HEAD_SIZES:
+        listed = blocks.candidates(adapter, engine, size)
+        fitting = [block for block in listed if arrange(plan, engine, block, size, size, torch.float16).fits(adapter)]
+        jobs.append(functools.partial(bench.attention, engine, torch.float16, size, fitting))
+    total = sum(len(job.args[-1]) for job in jobs)
+    outcomes = [job() for job in jobs]
+    tuned.remember(gpu, {outcome.subject: outcome.kept for outcome in outcomes})
+    devices.changed()
+    return outcomes
