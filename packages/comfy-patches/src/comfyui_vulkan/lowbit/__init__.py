@@ -1,0 +1,1 @@
+"""Low-bit weights in ComfyUI: they stay packed, and activations are never quantised."""

@@ -1,0 +1,114 @@
+"""Linear layers and embeddings read their weights as stored, instead of a copy cast to the input's dtype."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qlinear_op
+from comfyui_vulkan.lowbit import adapters
+from comfyui_vulkan.lowbit.gguf_tensor import is_gguf
+from comfyui_vulkan.lowbit.weights import FP8, is_low_bit, packed
+from comfyui_vulkan.patches.device import is_vulkan
+from comfyui_vulkan.patching import Editor
+from qlinear_op.formats import FLOATS
+
+
+def is_ours(source: Any) -> bool:
+    return type(source) is Tensor and source.device.type == "vk" and source.dtype in FLOATS
+
+
+def linear(layer: Any, source: Tensor, bias: Tensor | None) -> Tensor | None:
+    """The product with a layer's weight and its patches, wherever those are kept. None leaves it to ComfyUI."""
+    stored = layer.weight
+    if not is_ours(source) or (weight := packed(stored)) is None:
+        return None
+    if torch.is_grad_enabled() and (source.requires_grad or stored.requires_grad):
+        return None
+    functions, device = layer.weight_function, source.device
+    factors = adapters.factors(functions, weight, source.dtype) if functions else ()
+    if factors is None and not is_low_bit(stored):
+        return None
+    if weight.data.device != device:
+        weight = qlinear_op.moved(weight, device)
+        factors = factors and tuple(factor.to(device) for factor in factors)
+    if bias is not None and layer.bias_function:
+        bias = _applied(layer.bias_function, bias.to(device, torch.float32, copy=True))
+    elif bias is not None and bias.device != device:
+        bias = bias.to(device)
+    if factors is None:
+        dense = _applied(functions, qlinear_op.dequantize(weight)).to(source.dtype)
+        return torch.nn.functional.linear(source, dense, bias if bias is None else bias.to(source.dtype))
+    return qlinear_op.linear(source, weight, bias, *factors)
+
+
+def _applied(functions: list[Callable[[Tensor], Tensor]], value: Tensor) -> Tensor:
+    return functools.reduce(lambda patched, function: function(patched), functions, value)
+
+
+def _linear(original: Any, self: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    out = linear(self, input, self.bias)
+    return original(self, input, *args, **kwargs) if out is None else out
+
+
+def _embedding(original: Any, self: Any, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    """Only the rows that are asked for are moved and decoded."""
+    stored = self.weight
+    wanted = is_gguf(stored) or (input.device.type == "vk" and is_low_bit(stored))
+    if not wanted or self.weight_function or self.max_norm is not None or (table := packed(stored)) is None:
+        return original(self, input, out_dtype)
+    rows = qlinear_op.select_rows(table, input.flatten().to(table.data.device))
+    values = qlinear_op.dequantize(qlinear_op.moved(rows, input.device), out_dtype or stored.dtype)
+    return values.view(*input.shape, table.depth)
+
+
+def multiply_packed(ops: ModuleType, edit: Editor) -> None:
+    edit.expect(ops, "INPUT_ACT_EAGER")
+    for operations in (ops.disable_weight_init, ops.fp8_ops):
+        edit.wrap(operations.Linear, "forward_comfy_cast_weights")(_linear)
+
+    @edit.wrap(ops)
+    def mixed_precision_ops(original: Any, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        operations = original(**call.arguments | {"full_precision_mm": True})  # or activations would be quantised
+        inner = Editor(edit.session)
+        inner.wrap(operations.Linear, "forward_comfy_cast_weights")(_linear)
+        inner.wrap(operations.Embedding, "forward_comfy_cast_weights")(_embedding)
+        inner.commit()
+        return operations
+
+    @edit.wrap(ops)
+    def linear_input_act(original: Any, linear: Any, x: Tensor, input_act: str) -> Tensor:
+        return linear(ops.INPUT_ACT_EAGER[input_act](x))
+
+
+def look_up_rows(ops: ModuleType, edit: Editor) -> None:
+    edit.wrap(ops.disable_weight_init.Embedding, "forward_comfy_cast_weights")(_embedding)
+
+
+def multiply_by_vocabulary(llama: ModuleType, edit: Editor) -> None:
+    """ComfyUI would cast the whole table for each token that it generates."""
+    edit.expect(llama, "BaseGenerate", "BaseQwen3")
+
+    def logits(original: Any, self: Any, x: Tensor) -> Tensor:
+        head = getattr(self.model, "lm_head", None) or self.model.embed_tokens
+        out = linear(head, x[:, -1:], None) if head.bias is None else None
+        return original(self, x) if out is None else out
+
+    edit.wrap(llama.BaseGenerate)(logits)
+    edit.wrap(llama.BaseQwen3)(logits)
+
+
+def keep_fp8(management: ModuleType, edit: Editor) -> None:
+    """Without fp8 arithmetic, ComfyUI widens an fp8 file whenever the result fits the card."""
+
+    @edit.wrap(management)
+    def unet_dtype(original: Any, *args: Any, **kwargs: Any) -> torch.dtype:
+        call = inspect.signature(original).bind(*args, **kwargs).arguments
+        if call.get("weight_dtype") in FP8 and is_vulkan(management, call.get("device")):
+            call["model_params"] = -1  # too many to widen; a dtype flag still comes first
+        return original(**call)

@@ -1,0 +1,1 @@
+"""The operators on the Vulkan device: GLSL, and the Python that plans its launch."""

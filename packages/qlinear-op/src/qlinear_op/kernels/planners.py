@@ -1,0 +1,128 @@
+"""Plans the two operators."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vk_runtime.kernels.core.arguments import Divisor, Read
+from vk_runtime.kernels.core.expression import Expression, Result, formula
+from vk_runtime.kernels.core.kernel import BYTE_COST, Kernel
+from vk_runtime.kernels.core.plan import Plan
+from vk_runtime.kernels.core.view import View
+from vk_runtime.kernels.product import loader, multiplier
+from vk_runtime.kernels.product.loader import CHUNK, lined_up, strided
+from vk_runtime.kernels.product.product import product
+from vk_runtime.kernels.product.tiles import Problem
+
+from ..formats import Packed, check, check_product
+from .loaders import decoder
+
+KIND = "low-bit"
+_HERE = Path(__file__).parent
+_THREADS = 256
+
+
+def linear(plan: Plan, source: View, bias: View | None, down: View | None, up: View | None, *fields: Any) -> View:
+    weight = _weight(plan, fields)
+    check_product(source, weight, bias, down, up)
+    problem = Problem(1, math.prod(source.shape[:-1]), weight.rows, weight.depth)
+    out = plan.empty((*source.shape[:-1], weight.rows), source.dtype)
+    if not out.count:
+        return out
+    source = lined_up(plan, source, problem.columns)
+    side = _times(plan, _times(plan, source, down), up) if down and up else None
+
+    gain, scale = 1.0, weight.scale
+    if weight.rotation:
+        # The rotation is its own transpose, so it can move to the input. An average of that cannot overflow.
+        source = _rotate(plan, source, weight.rotation, 1 / weight.rotation, source.dtype)
+        gain = math.sqrt(weight.rotation)
+    if scale and scale.rank == 2 and scale.shape[1] > 1:
+        scaled = formula("x * scale", x=source, scale=scale.select(0, 0))
+        source, scale = plan.map(plan.empty(source.shape, torch.float32), scaled), None
+    if weight.format == "plain":
+        weight = weight._replace(data=_by_rows(plan, weight.data, problem.rows))
+    b = decoder(plan, weight, source.dtype)
+
+    value = _scaled(gain * b.gain, scale and _per_row(scale))
+    for addend in (bias, side):
+        if addend:
+            value = formula("sum + addend", sum=value, addend=addend)
+    kind = KIND if weight.data.dtype.itemsize == 1 else "linear"
+    product(plan, strided(source), b.loader, problem, source.dtype, out, value, kind)
+    return out
+
+
+def dequantize(plan: Plan, dtype: torch.dtype, *fields: Any) -> View:
+    weight = _weight(plan, fields)
+    check(weight)
+    out = plan.empty((weight.rows, weight.depth), torch.float32 if weight.rotation else dtype)
+    b = decoder(plan, weight, torch.float32)
+    chunks = max(1, -(-weight.depth // CHUNK))
+    kernel = Kernel(
+        _HERE / "unpack.comp",
+        KIND,
+        f"unpack {weight.rows}x{weight.depth} from {weight.format}",
+        groups=-(-weight.rows * chunks // _THREADS),
+        cost=BYTE_COST * out.count * (out.dtype.itemsize + b.loader.element_bytes),
+        arguments={"rows": weight.rows, "depth": weight.depth, "chunks": Divisor(chunks)}
+        | b.loader.named_arguments("b"),
+        defines={"HALVES": Path(loader.__file__).with_name("halves.glsl")}
+        | b.loader.named_defines("b")
+        | multiplier.half_define(torch.float16),
+        threads=_THREADS,
+        width=1 if weight.depth % CHUNK else CHUNK,
+    )
+    scale = weight.scale
+    plan.launch(kernel, out, _scaled(b.gain, scale and (scale if scale.rank == 2 else _per_row(scale).unsqueeze(1))))
+    return _rotate(plan, out, weight.rotation, weight.rotation**-0.5, dtype) if weight.rotation else out
+
+
+def _weight(plan: Plan, fields: tuple[Any, ...]) -> Packed[View]:
+    weight: Packed[Any] = Packed(*fields)
+    if isinstance(weight.scale, float):  # a CPU tensor of no dimensions
+        return weight._replace(scale=plan.table(torch.tensor([weight.scale], dtype=torch.float32, device="cpu")))
+    return weight
+
+
+def _per_row(scale: View) -> View:
+    return scale.strided((scale.count,), (scale.strides[0] if scale.count > 1 else 0,))
+
+
+def _scaled(gain: float, scale: View | None) -> Expression:
+    if scale:
+        return formula(f"sum * ({gain} * scale)", sum=Result(), scale=scale)
+    return Result() if gain == 1 else formula(f"sum * {gain}", sum=Result())
+
+
+def _by_rows(plan: Plan, data: View, uses: int) -> View:
+    if data.strides[1] != 1 and data.strides[0] == 1 and not data.apparent:
+        return lined_up(plan, replace(data.move(0, 1), whole=data.whole), uses, transposed=True)
+    return lined_up(plan, data, uses)
+
+
+def _times(plan: Plan, source: View, factor: View) -> View:
+    problem = Problem(1, math.prod(source.shape[:-1]), *factor.shape)
+    out = plan.empty((*source.shape[:-1], problem.columns), source.dtype)
+    product(plan, strided(source), strided(factor), problem, source.dtype, out)
+    return out
+
+
+def _rotate(plan: Plan, source: View, size: int, gain: float, dtype: torch.dtype) -> View:
+    out = plan.empty(source.shape, dtype)
+    kernel = Kernel(
+        _HERE / "rotate.comp",
+        KIND,
+        f"rotate {source.count} by {size}",
+        groups=-(-source.count // (4 * _THREADS)),
+        cost=BYTE_COST * source.count * (source.dtype.itemsize + dtype.itemsize),
+        arguments={"source": Read(source), "count": source.count},
+        defines={"STAGES": size.bit_length() // 2},
+        threads=_THREADS,
+        width=4,
+    )
+    plan.launch(kernel, out, _scaled(gain, None))
+    return out
