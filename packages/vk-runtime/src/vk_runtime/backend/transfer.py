@@ -95,6 +95,7 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)):
         raise RuntimeError("unsupported operation: more than one element of the written-to tensor refers to one place.")
     if is_oversized(target):
+        tensors.note_write(target)
         host_view(target).copy_(download(source) if is_ours(source) else source)
         return target
     if target.is_conj() or target.is_neg():

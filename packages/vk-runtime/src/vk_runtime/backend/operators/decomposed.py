@@ -11,6 +11,7 @@ for _operator in (
     aten.renorm.default,
     aten.trace.default,
     aten.mse_loss.default,
+    aten.native_group_norm.default,
     aten._weight_norm_interface.default,
 ):
     register(_operator, private.decomposition(_operator))
