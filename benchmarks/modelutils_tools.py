@@ -10,12 +10,12 @@ import argparse
 import multiprocessing
 import os
 import re
-import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import sd_mecha
 import torch
@@ -62,16 +62,24 @@ def _status(name: str) -> int:
     return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _measured(work: Work, output: Path) -> tuple[float, int]:
-    imports, start = _status("VmRSS"), time.perf_counter()
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak: int  # bytes beyond the imports
+
+    def __str__(self) -> str:
+        return f"{self.seconds:6.1f} s, {self.cpu_seconds:6.1f} s of CPU, {self.peak / 1e6:5.0f} MB"
+
+
+def _measured(work: Work, output: Path) -> Cost:
+    imports, start, cpu = _status("VmRSS"), time.perf_counter(), time.process_time()
     work(output)
     with output.open("rb") as file:  # modelutils waits for the disk, so the others must too
         os.fsync(file.fileno())
-    return time.perf_counter() - start, _status("VmHWM") - imports
+    return Cost(time.perf_counter() - start, time.process_time() - cpu, _status("VmHWM") - imports)
 
 
-def measure(work: Work, folder: Path, name: str = "out.safetensors") -> tuple[float, int]:
-    """Seconds, and peak bytes beyond the imports."""
+def measure(work: Work, folder: Path, name: str = "out.safetensors") -> Cost:
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(_measured, work, folder / name).result()
@@ -95,18 +103,17 @@ def checkpoints(folder: Path) -> list[Path]:
     return [seeded_file(folder / f"sdxl{seed}.safetensors", sdxl_shapes(), seed) for seed in (0, 1)]
 
 
-def speed(folder: Path) -> None:
+def speed(folder: Path, only: str, rounds: int) -> None:
     a, b = checkpoints(folder)
     sides: dict[str, Work] = {
         "plain copy": partial(plain_copy, a, b),
         "modelutils": mu.Merge(a, b, alpha=0.3).run,
         "sd-mecha": partial(mecha, a, b),
     }
-    rounds = [{side: measure(work, folder) for side, work in sides.items()} for _ in range(3)]
-    for side in sides:
-        times, peaks = zip(*(results[side] for results in rounds), strict=True)
-        each = ", ".join(f"{seconds:.1f}" for seconds in times)
-        print(f"{side:12} {statistics.median(times):6.1f} s ({each})  {max(peaks) / 1e6:6.0f} MB", flush=True)
+    for _ in range(rounds):
+        for side, work in sides.items():
+            if re.search(only, side):
+                print(f"{side:20} {measure(work, folder)}", flush=True)
 
 
 def jobs(a: Path, b: Path, one: Path, two: Path) -> dict[str, mu.Tool]:
@@ -129,17 +136,18 @@ def jobs(a: Path, b: Path, one: Path, two: Path) -> dict[str, mu.Tool]:
     }
 
 
-def _run_jobs(folder: Path, models: list[Path], shapes: Shapes, only: str) -> dict[str, tuple[float, int]]:
+def _run_jobs(folder: Path, models: list[Path], shapes: Shapes, only: str) -> Iterator[tuple[str, Cost]]:
     loras = [seeded_lora(folder / f"lora{rank}.safetensors", shapes, rank) for rank in (32, 64)]
-    chosen = {name: tool for name, tool in jobs(*models, *loras).items() if re.search(only, name)}
-    return {name: measure(t.run, folder, "out.md" if t.analysis else "out.safetensors") for name, t in chosen.items()}
+    for name, tool in jobs(*models, *loras).items():
+        if re.search(only, name):
+            yield name, measure(tool.run, folder, "out.md" if tool.analysis else "out.safetensors")
 
 
 def tools(folder: Path, only: str) -> None:
     shapes = sdxl_shapes()
     largest = 4 * max(torch.Size(shape).numel() for shape in shapes.values())
-    for name, (seconds, peak) in _run_jobs(folder, checkpoints(folder), shapes, only).items():
-        print(f"{name:20} {seconds:6.1f} s {peak / 1e6:6.0f} MB, {peak / largest:.1f} x the largest tensor in fp32")
+    for name, cost in _run_jobs(folder, checkpoints(folder), shapes, only):
+        print(f"{name:20} {cost}, {cost.peak / largest:.1f} x the largest tensor in fp32", flush=True)
 
 
 def memory(folder: Path, only: str) -> None:
@@ -148,11 +156,11 @@ def memory(folder: Path, only: str) -> None:
     for count in (4, 40):
         shapes = {f"{DIFFUSION}transformer_blocks.{n}.proj.weight": shape for n in range(count)}
         models = [seeded_file(folder / f"flat{seed}.safetensors", shapes, seed, torch.float32) for seed in (0, 1)]
-        results.append(_run_jobs(folder, models, shapes, only))
+        results.append(dict(_run_jobs(folder, models, shapes, only)))
         for path in models:
             path.unlink()
     for name in results[0]:
-        few, many = (result[name][1] / (4 * shape[0] * shape[1]) for result in results)
+        few, many = (result[name].peak / (4 * shape[0] * shape[1]) for result in results)
         print(f"{name:20} {few:.1f} x the largest tensor with 4 layers, {many:.1f} x with 40")
 
 
@@ -163,24 +171,25 @@ def svd() -> None:
         left, right = (torch.linalg.qr(torch.randn(side, size)).Q for side in (rows, columns))
         for decay in (0.25, 0.5, 1.0, 2.0):
             matrix = left * torch.arange(1.0, size + 1) ** -decay @ right.T
-            start = time.perf_counter()
+            start = time.process_time()
             values = torch.linalg.svd(matrix, full_matrices=False).S
-            middle = time.perf_counter()
+            middle = time.process_time()
             factors = factorise(matrix, Truncation(64))[0]
-            share = (time.perf_counter() - middle) / (middle - start)
+            share = (time.process_time() - middle) / (middle - start)
             excess = (matrix - factors[:]).double().norm() / values[64:].double().norm() - 1
-            print(f"{rows:5} x {columns:5}, decay {decay:4}: error {excess:+.2%} in {share:.1%} of a full SVD's time")
+            print(f"{rows:5} x {columns:5}, decay {decay:4}: error {excess:+.2%} in {share:.1%} of a full SVD's CPU")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", default=["speed", "tools", "memory", "svd"])
-    parser.add_argument("--only", default="", help="a regular expression for the jobs of `tools` and `memory`")
+    parser.add_argument("--only", default="", help="a regular expression for the sides and jobs to run")
+    parser.add_argument("--rounds", type=int, default=3, help="of `speed`")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     parts = {
-        "speed": partial(speed, arguments.folder),
+        "speed": partial(speed, arguments.folder, arguments.only, arguments.rounds),
         "tools": partial(tools, arguments.folder, arguments.only),
         "memory": partial(memory, arguments.folder, arguments.only),
         "svd": svd,

@@ -10,7 +10,7 @@ import venv
 
 import pytest
 
-from benchmarks.accuracy import write_checkpoints
+from benchmarks.seeded import write_checkpoints
 from benchmarks.server import Server, psnr, text_to_image
 from scripts.provision import COMFYUI, PINS, ROOT
 
@@ -48,3 +48,10 @@ def test_runs_a_workflow_in_the_users_own_folder(source, environment, tmp_path):
 
     with Server(tmp_path / "stock", "--cpu", vulkan=None, models=comfyui / "models") as stock:
         assert psnr(picture, stock.run(text_to_image()).tensor("pixels")) > 66
+
+
+def test_the_runtime_alone_runs_trained_models(environment, tmp_path):
+    python = environment / "bin/python"
+    (wheel,) = ROOT.glob("dist/comfyui_vulkan_runtime-*.whl")
+    subprocess.run([python, "-m", "pip", "install", "--no-compile", wheel, "transformers"], cwd=tmp_path, check=True)
+    subprocess.run([python, ROOT / "tests/packaging_checks/trained_models.py"], cwd=tmp_path, check=True)

@@ -1,4 +1,4 @@
-"""The two- and three-model merge modes. Each takes tensors of one shape, in the dtypes they were stored in."""
+"""The two- and three-model merge modes. Each takes tensors of one shape, as stored, and may overwrite the first."""
 
 import math
 from collections.abc import Callable
@@ -56,7 +56,7 @@ def _sharpen(k: Settings, share: Tensor) -> Tensor:
 def weighted_sum(k: Settings, a: Tensor, b: Tensor) -> Tensor:
     weight = min(max(k.alpha, 0.0), 1.0)
     if a.dtype == b.dtype == k.dtype:
-        return torch.lerp(a, b, weight)  # computes in fp32 and rounds once, in a single pass
+        return a.lerp_(b, weight)  # computes in fp32 and rounds once; new memory would cost more than the arithmetic
     return k.result(lambda a, b: torch.lerp(a, b, weight), a, b)
 
 
