@@ -66,6 +66,13 @@ def test_assignment_and_masks():
     check(results, seeded(50, 7), torch.tensor([3, 0, -1]), kind="indexing")
 
 
+def test_unique():
+    def results(x):
+        return x.unique_consecutive(True, True), x.unique(True, True, True), x[0].unique_consecutive()
+
+    check(results, indices(3, 4, 10), kind="indexing")
+
+
 @pytest.mark.parametrize("bad", [4, -5, 2**32, -(2**40)])
 @pytest.mark.parametrize(
     "use",

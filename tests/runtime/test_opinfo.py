@@ -32,8 +32,8 @@ TOLERANCES = {
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 TIES_ARE_FREE = {"topk", "kthvalue", "median"}
 WIDER_STATISTICS = {"native_layer_norm"}  # in fp32, as on CUDA
-# The CPU objects to some calls that have one plain meaning, such as an `out` of a wider dtype. These carry them out.
-MORE_LENIENT = {"aminmax", "index_select", "masked_fill", "nn.functional.group_norm", "nn.functional.softshrink"}
+# The CPU objects to some calls that have one plain meaning, such as a norm of nothing. These carry them out.
+MORE_LENIENT = {"index_select", "masked_fill", "nn.functional.group_norm", "nn.functional.softshrink"}
 # The first are compiled for CUDA, and the device has no sparse tensors.
 OPERATORS = [op for op in op_db if not op.name.startswith(("jiterator", "to_sparse"))]
 

@@ -82,6 +82,8 @@ def with_out(operator: Operator, out_operator: Operator) -> None:
         targets = [kwargs.pop(name) for name in names]
         results = operator(*args, **kwargs)
         for target, result in zip(targets, results if len(names) > 1 else [results], strict=True):
+            if result.dtype != target.dtype and torch.Tag.pointwise not in operator.tags:
+                raise Unsupported("an `out` of another dtype")  # some refuse it, and others compute in it
             if not torch.can_cast(result.dtype, target.dtype):
                 raise RuntimeError(
                     f"result type {result.dtype} can't be cast to the desired output type {target.dtype}"

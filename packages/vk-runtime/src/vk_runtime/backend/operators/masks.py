@@ -6,7 +6,7 @@ from torch import Tensor
 from ...kernels.core.notation import compute
 from ...kernels.core.plan import Plan
 from ...kernels.core.storage import Arithmetic
-from ...kernels.core.view import View, dense_strides
+from ...kernels.core.view import Unsupported, View, dense_strides
 from ...kernels.indexing.picks import Selection, positions, scatter
 from ..planning import planned
 from ..registry import aten, implements
@@ -51,6 +51,31 @@ def masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = mask.expand(tensor.shape)
     taken = source.reshape(-1).index_select(0, _places(mask).clamp(min=0))
     return tensor.copy_(torch.where(mask, taken.view(tensor.shape), tensor))
+
+
+@implements(aten.unique_consecutive.default)
+def unique_consecutive(
+    tensor: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if dim is not None or not tensor.numel() or tensor.is_complex():
+        raise Unsupported("not a run of real numbers")
+    flat, nothing = tensor.reshape(-1), tensor.new_empty(0, dtype=torch.int64)
+    begins = torch.cat([flat.new_ones(1, dtype=torch.bool), flat[1:] != flat[:-1]])
+    starts = begins.nonzero()[:, 0]
+    inverse = (begins.cumsum(0) - 1).view(tensor.shape) if return_inverse else nothing
+    counts = starts.diff(append=starts.new_full((1,), len(flat))) if return_counts else nothing.clone()
+    return flat[starts], inverse, counts
+
+
+@implements(aten._unique2.default)
+def unique(
+    tensor: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    ordered, origins = tensor.reshape(-1).sort()
+    values, inverse, counts = unique_consecutive(ordered, return_inverse, return_counts)
+    if return_inverse:
+        inverse = torch.empty_like(inverse).index_copy_(0, origins, inverse).view(tensor.shape)
+    return values, inverse, counts
 
 
 @implements(aten.repeat_interleave.Tensor)
