@@ -3,8 +3,6 @@
 import argparse
 import json
 import re
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -13,16 +11,12 @@ from typing import Any
 
 from PIL import Image
 
+from benchmarks.seeded import write_checkpoints
 from benchmarks.server import Server, psnr, text_to_image
 
 # The launcher's flags, and the least PSNR that passes.
 PRECISIONS = {"default": ([], 40.0), "fp32": (["--force-fp32"], 66.0)}
 TIERS = {"vulkan": {}, "portable": {"VKRT_TIER": "portable"}}
-
-
-def write_checkpoints(models: Path, *architectures: str, tiny: bool = False) -> None:
-    command = [sys.executable, "-m", "benchmarks.seeded", str(models / "checkpoints"), *architectures]
-    subprocess.run(command + ["--tiny"] * tiny, check=True, cwd=Path(__file__).parents[1])
 
 
 def main() -> int:

@@ -8,22 +8,28 @@ little memory, and is the same in every process. Windows overlap: never write to
 """
 
 import argparse
+import functools
 import json
 import math
 import os
+import re
+import subprocess
 import sys
 import zlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from benchmarks.architectures import ARCHITECTURES
 
 PERIOD = 4_194_301  # a prime, so that no two rows of a weight start at the same place
 ALIGNMENT = 64
 SPREAD = 0.05  # of biases, and of a norm's gain around 1
+LORA_TARGET = re.compile(r"model\.(diffusion_model\..*\.(?:to_[qv]|qkv|proj|linear[12]))\.weight")
 
 Weights = dict[str, torch.Tensor]
 
@@ -124,12 +130,23 @@ def checkpoint(architecture: str, tiny: bool = False) -> Weights:
     )
 
 
+def flux_in_fp8(tiny: bool = False) -> Weights:
+    """A checkpoint of the diffusion model in plain fp8, and the VAE."""
+    config = _model_config("flux", tiny)
+    config.set_inference_dtype(torch.float8_e4m3fn, torch.bfloat16)
+    unet = weights(config.get_model({}).diffusion_model.state_dict())
+    vae = {f"vae.{name}": tensor for name, tensor in vae_weights("flux", tiny).items()}
+    return config.process_unet_state_dict_for_saving(unet) | vae
+
+
 def save(tensors: Weights, path: Path) -> None:
-    """Writes the floating-point tensors as fp16. The safetensors package refuses tensors that overlap in memory."""
-    tensors = {name: tensor.half().contiguous() for name, tensor in tensors.items() if tensor.is_floating_point()}
+    """Writes fp8 as it is and other floats as fp16. The safetensors package refuses tensors that overlap in memory."""
+    floats = {name: tensor.contiguous() for name, tensor in tensors.items() if tensor.is_floating_point()}
+    tensors = {name: tensor if tensor.itemsize == 1 else tensor.half() for name, tensor in floats.items()}
     entries, end = {}, 0
     for name, tensor in tensors.items():
-        entries[name] = {"dtype": "F16", "shape": tensor.shape, "data_offsets": [end, end + tensor.nbytes]}
+        dtype = "F8_E4M3" if tensor.itemsize == 1 else "F16"
+        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [end, end + tensor.nbytes]}
         end += tensor.nbytes
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
@@ -138,8 +155,28 @@ def save(tensors: Weights, path: Path) -> None:
     with partial.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for tensor in tensors.values():
-            file.write(tensor.numpy().data)
+            file.write(tensor.view(-1).view(torch.uint8).numpy().data)
     partial.replace(path)
+
+
+def write_checkpoints(models: Path, *architectures: str, tiny: bool = False) -> None:
+    """Fills a models folder. Child processes do it, so the caller need not import ComfyUI."""
+    command = [sys.executable, "-m", "benchmarks.seeded", *["--tiny"] * tiny, str(models / "checkpoints")]
+    run = functools.partial(subprocess.run, check=True, cwd=Path(__file__).parents[1])
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run, ([*command, architecture] for architecture in architectures)))
+
+
+def write_lora(checkpoint: Path, path: Path, rank: int = 8, seed: int = 0) -> None:
+    """A LoRA for the attention layers of a checkpoint's diffusion model."""
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    with safe_open(checkpoint, "pt") as file:
+        for match in filter(None, map(LORA_TARGET.fullmatch, file.keys())):
+            rows, columns = file.get_slice(match[0]).get_shape()
+            tensors[f"{match[1]}.lora_up.weight"] = torch.randn(rows, rank, generator=generator) * 0.3 / rank**0.5
+            tensors[f"{match[1]}.lora_down.weight"] = torch.randn(rank, columns, generator=generator) / columns**0.5
+    save(tensors, path)
 
 
 def import_stock_comfyui(*flags: str) -> None:
@@ -154,12 +191,13 @@ def import_stock_comfyui(*flags: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Writes checkpoints with seeded weights.")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("architectures", nargs="+", choices=["sd15", "sdxl", "flux"])
+    parser.add_argument("architectures", nargs="+", choices=["sd15", "sdxl", "flux", "flux-fp8"])
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
     import_stock_comfyui("--cpu")
     for architecture in options.architectures:
-        save(checkpoint(architecture, options.tiny), options.folder / f"{architecture}.safetensors")
+        tensors = flux_in_fp8(options.tiny) if architecture == "flux-fp8" else checkpoint(architecture, options.tiny)
+        save(tensors, options.folder / f"{architecture}.safetensors")
 
 
 if __name__ == "__main__":

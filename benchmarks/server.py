@@ -79,8 +79,10 @@ class Server:
         """Polls until `condition` returns something."""
         deadline = time.monotonic() + timeout
         while not (outcome := condition()):
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"The server ended or hangs (status {self.process.poll()}):\n{self.log[-6000:]}")
+            if (status := self.process.poll()) is not None:
+                raise RuntimeError(f"The server ended with status {status}:\n{self.log[-6000:]}")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"The server hangs:\n{self.log[-6000:]}")
             time.sleep(0.02)
         return outcome
 

@@ -12,12 +12,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import psutil
-from safetensors import safe_open
-from safetensors.numpy import save_file
 
-from benchmarks.accuracy import write_checkpoints
+from benchmarks.seeded import write_checkpoints, write_lora
 from benchmarks.server import Server, Workflow, node, text_to_image
 
 ROUNDS = 6
@@ -31,20 +28,6 @@ class Reading(NamedTuple):
     digest: str
     vram: int
     ram: int
-
-
-def write_lora(checkpoint: Path, path: Path) -> None:
-    """Rank 8, on every attention layer's queries and values."""
-    random = np.random.default_rng(0)
-    tensors = {}
-    with safe_open(checkpoint, "numpy") as file:
-        for name in filter(lambda name: name.endswith(("to_q.weight", "to_v.weight")), file.keys()):
-            rows, columns = file.get_slice(name).get_shape()
-            layer = name.removeprefix("model.").removesuffix(".weight")
-            tensors[f"{layer}.lora_up.weight"] = random.normal(0, 0.1, (rows, 8)).astype(np.float16)
-            tensors[f"{layer}.lora_down.weight"] = random.normal(0, columns**-0.5, (8, columns)).astype(np.float16)
-    path.parent.mkdir(exist_ok=True)
-    save_file(tensors, path)
 
 
 def workflow(model: str, size: tuple[int, int], strength: float, seed: int, steps: int = 3) -> Workflow:

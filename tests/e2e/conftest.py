@@ -1,13 +1,17 @@
 """Running ComfyUI servers, with a small seeded SD 1.5 checkpoint called sd15.safetensors."""
 
+import functools
+import json
 import os
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
-from benchmarks.accuracy import write_checkpoints
+from benchmarks.seeded import write_checkpoints
 from benchmarks.server import Server
+from e2e.prompts import short_prompt
 
 
 @pytest.fixture(scope="session")
@@ -27,9 +31,8 @@ def models(shared_folder):
     return folder
 
 
-@pytest.fixture(scope="module")
-def start_server(tmp_path_factory, shared_folder, models):
-    """Starts a `Server` that lives until the end of the test file. A start takes seconds, so share them.
+def _servers(tmp_path_factory, shared_folder, models):
+    """Starts a `Server` that lives as long as this fixture. A start takes seconds, so share them.
 
     It runs under VKRT_STRICT=1 unless `environment` says otherwise. `nodes` are files for its custom_nodes.
     """
@@ -48,3 +51,44 @@ def start_server(tmp_path_factory, shared_folder, models):
             return stack.enter_context(Server(data, *flags, models=models, environment=environment, **settings))
 
         yield start
+
+
+start_server = pytest.fixture(_servers, scope="module", name="start_server")
+start_lasting_server = pytest.fixture(_servers, scope="session", name="start_lasting_server")
+
+
+@pytest.fixture(scope="session")
+def stock_server(start_lasting_server):
+    return start_lasting_server("--cpu", "--force-fp32", vulkan=None)
+
+
+@pytest.fixture(scope="session")
+def stock(stock_server):
+    """Runs a workflow on stock ComfyUI, once."""
+    run = functools.cache(lambda text: stock_server.run(json.loads(text)))
+    return lambda workflow: run(json.dumps(workflow))
+
+
+@pytest.fixture(scope="session")
+def server(start_lasting_server):
+    """A card of 2 GiB in fp16, with ComfyUI's pages and the nodes that inject faults."""
+    nodes = [Path(__file__).with_name("fault_nodes.py")]
+    limit = {"VKRT_MEMORY_LIMIT": "2G"}
+    return start_lasting_server("--fp16-unet", "--fp16-vae", nodes=nodes, environment=limit, front_end=True)
+
+
+@pytest.fixture(scope="session")
+def healthy(server):
+    """The pixels of `short_prompt()` when nothing is wrong."""
+    return server.run(short_prompt()).tensor("pixels")
+
+
+@pytest.fixture
+def inject(server, healthy):
+    """Calls a function of fault_nodes.py in the server, until the end of the test."""
+
+    def call(name, **arguments):
+        return server.post(f"/faults/{name}", arguments).json()
+
+    yield call
+    call("mend")

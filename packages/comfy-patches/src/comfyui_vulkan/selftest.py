@@ -83,8 +83,8 @@ def _examine(name: str, kind: Kind, device: torch.device, earlier: dict[str, Ver
                     enforce({**earlier, name: verdict}, device.index)
                 except MemoryError:
                     raise  # says nothing about the kernel, so it must not be remembered
-                except RuntimeError as error:
-                    problem = str(error).partition("\n")[0]
+                except Exception as error:
+                    problem = str(error).partition("\n")[0] or type(error).__name__
                 if problem:
                     return f"{trial.name} in {str(dtype).removeprefix('torch.')}: {problem}"
         return None

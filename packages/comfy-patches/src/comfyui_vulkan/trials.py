@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from comfyui_vulkan.kitchen.planners import Rope
+from vk_runtime.backend.planning import planned
+
 ALL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 FP16 = (torch.float16,)
@@ -55,6 +58,15 @@ def _look_up(table: torch.Tensor) -> torch.Tensor:
     return F.embedding(torch.arange(len(table) - 1, -1, -3).to(table.device), table)
 
 
+_fused_rope = planned(Rope(halves=False, in_place=False).one)
+
+
+def _rope(x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+    if not x.is_cpu:
+        return _fused_rope(x, matrices.float())
+    return (matrices * x.unflatten(-1, (-1, 1, 2))).sum(-1).flatten(-2)
+
+
 attend = F.scaled_dot_product_attention
 
 KINDS = {
@@ -93,6 +105,10 @@ KINDS = {
             Trial("rms", lambda x, weight: F.rms_norm(x, [128], weight, 1e-6), [(5, 128), (128,)], [torch.bfloat16]),
         ],
         typical=Trial("320 channels at 64x64", _group_norm, [(2, 320, 64, 64), (320,), (320,)], FP16),
+    ),
+    "rope": Kind(
+        edges=[Trial("heads of 128", _rope, [(1, 3, 37, 128), (1, 1, 37, 64, 2, 2)], SIXTEEN_BIT)],
+        typical=Trial("24 heads of 512 tokens", _rope, [(1, 24, 512, 128), (1, 1, 512, 64, 2, 2)], FP16),
     ),
     "reduction": Kind(
         edges=[Trial("maximum", lambda x: x.amax(0), [(67, 33)], [torch.float32])],

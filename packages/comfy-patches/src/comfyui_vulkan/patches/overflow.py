@@ -1,7 +1,8 @@
 """No black pictures: a pass that overflows fp16 is computed again in a wider type, which the model then keeps."""
 
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -47,14 +48,28 @@ def guard_sampling(samplers: ModuleType, edit: Editor) -> None:
             )
 
         def widen() -> torch.dtype | None:
-            patcher = self.model_patcher
-            if (patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()) != torch.float16:
-                return None
+            patcher, widened = self.model_patcher, None
             dtype = _wider(patcher.model.model_config.supported_inference_dtypes)
-            patcher.set_model_compute_dtype(dtype)
-            return dtype
+            for control in _control_nets(self.original_conds):
+                control.cleanup()  # drops its hint in fp16
+                if (control.manual_cast_dtype or control.control_model.dtype) == torch.float16:
+                    control.manual_cast_dtype = widened = dtype
+                    control.control_model_wrapped.set_model_compute_dtype(dtype)
+            if (patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()) == torch.float16:
+                patcher.set_model_compute_dtype(widened := dtype)
+            return widened
 
         return _finite_result(run, widen, latent_image, _describe("diffusion model", self.model_patcher), edit.session)
+
+
+def _control_nets(conditionings: dict[str, list[dict[str, Any]]]) -> Iterator[Any]:
+    """Those that are models of their own. An adapter computes in fp32."""
+    for entry in itertools.chain(*conditionings.values()):
+        control = entry.get("control")
+        while control is not None:
+            if hasattr(control, "control_model_wrapped"):
+                yield control
+            control = control.previous_controlnet
 
 
 def guard_vae(sd: ModuleType, edit: Editor) -> None:

@@ -36,14 +36,22 @@ def log_each_prompt(execution: ModuleType, edit: Editor) -> None:
 
     @edit.wrap(execution.PromptExecutor)
     def execute(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        vk_runtime.statistics.take()
+        _take_statistics()
         session.recomputed.clear()
         session.node_seconds.clear()
         start = time.perf_counter()
         original(self, *args, **kwargs)
-        calls = {**vk_runtime.statistics.take(), "recomputed": dict(session.recomputed)}
+        calls = {**_take_statistics(), "recomputed": dict(session.recomputed)}
         log.info("calls in this prompt: %s", json.dumps(calls))
         session.last_prompt = {**calls, "seconds": time.perf_counter() - start, "nodes": dict(session.node_seconds)}
+
+
+def _take_statistics() -> dict[str, Any]:
+    """This sends off what a cancelled prompt left queued. If that fails, ComfyUI's worker thread must not end."""
+    try:
+        return vk_runtime.statistics.take()
+    except vk_runtime.VulkanError:
+        return vk_runtime.statistics.take()  # the queue is empty now
 
 
 def time_nodes(execution: ModuleType, edit: Editor) -> None:

@@ -1,5 +1,6 @@
 """Flags, folders and bundled nodes. These patches run before ComfyUI imports PyTorch, so this file must not."""
 
+import json
 import logging
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,8 +46,30 @@ def add_model_tools(nodes: ModuleType, edit: Editor) -> None:
     @edit.wrap(nodes)
     async def init_builtin_extra_nodes(original: Any) -> list[str]:
         failed: list[str] = await original()
-        package = find_spec("modelutils")  # without importing it: ComfyUI's loader survives a failed import
-        pack = package and package.origin and str(Path(package.origin).with_name("nodes"))
-        if not (pack and await nodes.load_custom_node(pack, module_parent="comfy_extras")):
+        if not await nodes.load_custom_node(str(_node_pack()), module_parent="comfy_extras"):
             failed.append("modelutils")
         return failed
+
+
+def list_example_workflows(manager: ModuleType, edit: Editor) -> None:
+    """ComfyUI's template browser looks for a node pack's workflows only in custom_nodes."""
+    edit.expect(manager, "CustomNodeManager", "web")
+
+    @manager.web.middleware
+    async def add_ours(request: Any, handler: Any) -> Any:
+        response = await handler(request)
+        if request.path not in ("/workflow_templates", "/api/workflow_templates"):
+            return response
+        names = sorted(path.stem for path in _node_pack().glob("example_workflows/*.json"))
+        return manager.web.json_response(json.loads(response.text) | {"modelutils": names})
+
+    @edit.wrap(manager.CustomNodeManager)
+    def add_routes(original: Any, self: Any, routes: Any, webapp: Any, loadedModules: Any) -> None:
+        webapp.middlewares.append(add_ours)
+        original(self, routes, webapp, [*loadedModules, ("modelutils", str(_node_pack()))])
+
+
+def _node_pack() -> Path:
+    package = find_spec("modelutils")  # without importing it: ComfyUI's loader survives a failed import
+    assert package and package.origin
+    return Path(package.origin).with_name("nodes")

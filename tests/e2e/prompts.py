@@ -1,0 +1,30 @@
+"""Workflows that cost a software driver a second or so."""
+
+import itertools
+from contextlib import suppress
+
+from benchmarks.server import node, text_to_image
+
+MEBIBYTE = 1 << 20
+_serial = itertools.count()
+
+
+def short_prompt(checkpoint="sd15.safetensors", size=32, **sampling):
+    """Samples and decodes anew each time, and needs no text encoder."""
+    text = {"positive": ["text", 0], "negative": ["text", 0]}
+    made = text_to_image(checkpoint, size, size, **{"steps": 2, "cfg": 1.0} | text | sampling)
+    del made["positive"], made["negative"]
+    return made | {"text": node("SeededText", tokens=8, width=768, serial=next(_serial))}
+
+
+def held_vram(server):
+    return server.get("/vulkan/status")["memory"][0]["ours"]
+
+
+def unload(server):
+    """Presses "Unload models", and waits until the driver has the memory back."""
+    for _ in range(30):
+        server.post("/free", {"unload_models": True})  # ComfyUI misses it while it tidies up after a prompt
+        with suppress(TimeoutError):
+            return server.wait_for(lambda: held_vram(server) < 16 * MEBIBYTE, timeout=3)
+    raise AssertionError(f"{held_vram(server)} bytes are still held")

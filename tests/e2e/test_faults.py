@@ -1,0 +1,197 @@
+"""Faults injected into a running server. The prompt survives, and its picture is right."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks.server import node, psnr
+from benchmarks.soak import cancel_midway
+from e2e.prompts import MEBIBYTE, held_vram, short_prompt, unload
+
+
+@pytest.fixture
+def altered(models):
+    """Writes a part of the checkpoint as a file of its own, with one layer multiplied."""
+
+    def write(folder, name, prefix, layer, factor):
+        tensors = load_file(models / "checkpoints" / "sd15.safetensors")
+        part = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+        part[layer] = (part[layer].float() * factor).half()
+        save_file(part, models / folder / name)
+        return name
+
+    return write
+
+
+def test_sampling_that_overflows_is_computed_again(server, healthy, altered):
+    name = altered("diffusion_models", "loud.safetensors", "model.diffusion_model.", "input_blocks.0.0.weight", 6e4)
+    loud = {"unet": node("UNETLoader", unet_name=name, weight_dtype="default")}
+    widened = {"wide": node("ModelComputeDtype", model=["unet", 0], dtype="fp32")}
+    expected = server.run(short_prompt(model=["wide", 0], sampler_name="euler_ancestral") | loud | widened)
+    assert expected.calls["recomputed"] == {}
+
+    outcome = server.run(short_prompt(model=["unet", 0], sampler_name="euler_ancestral") | loud)
+    assert outcome.calls["recomputed"] == {"diffusion model BaseModel (loud.safetensors)": 1}
+    np.testing.assert_allclose(outcome.tensor("latent"), expected.tensor("latent"), atol=1e-3)
+    assert server.run(short_prompt(model=["unet", 0]) | loud).calls["recomputed"] == {}
+
+
+def test_control_net_that_overflows_is_computed_again(server, healthy):
+    links = {"control_net": ["control", 0], "conditioning": ["text", 0], "image": ["hint", 0]}
+    outcome = server.run(
+        short_prompt(model=["own", 0], positive=["apply", 0], steps=1)
+        | {
+            "own": node("ModelComputeDtype", model=["loader", 0], dtype="fp32"),
+            "control": node("LoudControlNet", model=["loader", 0]),
+            "hint": node("EmptyImage", width=32, height=32, batch_size=1, color=0xFFFFFF),
+            "apply": node("ControlNetApply", strength=1.0, **links),
+        }
+    )
+    assert list(outcome.calls["recomputed"].values()) == [1]
+    assert outcome.picture().std() > 0.1
+
+
+@pytest.mark.parametrize("decoder", ["VAEDecode", "VAEDecodeTiled"])
+def test_vae_that_overflows_is_computed_again(server, healthy, altered, decoder):
+    # The picture hardly changes: the seeded latent already dwarfs what the blocks add, and the last norm rescales.
+    name = altered("vae", f"{decoder}.safetensors", "first_stage_model.", "decoder.conv_in.weight", 4096)
+    tiles = {"tile_size": 64, "overlap": 0, "temporal_size": 8, "temporal_overlap": 4} if "Tiled" in decoder else {}
+    decode = node(decoder, samples=["sampler", 0], vae=["vae", 0], **tiles)
+    outcome = server.run(short_prompt() | {"vae": node("VAELoader", vae_name=name), "decode": decode})
+    assert outcome.calls["recomputed"] == {f"VAE AutoencoderKL ({name})": 1}
+    assert psnr(outcome.tensor("pixels"), healthy) > 25
+
+
+@pytest.mark.parametrize("part", ["diffusion model", "VAE"])
+def test_damaged_model_is_named(server, healthy, altered, part):
+    if part == "VAE":
+        name = altered("vae", "damaged.safetensors", "first_stage_model.", "decoder.conv_in.weight", torch.nan)
+        damaged = short_prompt() | {"vae": node("VAELoader", vae_name=name)}
+        damaged["decode"]["inputs"]["vae"] = ["vae", 0]
+    else:
+        name = altered("diffusion_models", "damaged.safetensors", "model.diffusion_model.", "out.2.weight", torch.nan)
+        damaged = short_prompt(model=["unet", 0]) | {"unet": node("UNETLoader", unet_name=name, weight_dtype="default")}
+    outcome = server.run(damaged, check=False)
+    assert f"The {part} " in outcome.error
+    assert "(damaged.safetensors) returned inf or NaN" in outcome.error
+    assert "save" not in outcome.history["outputs"]
+
+
+def test_cancel(server, healthy):
+    cancel_midway(server, short_prompt(steps=10000))
+    np.testing.assert_array_equal(server.run(short_prompt()).tensor("pixels"), healthy)
+
+
+def test_unloading_gives_memory_back_to_the_driver(server, healthy):
+    server.run(short_prompt())
+    assert server.get("/system_stats")["devices"][0]["vram_total"] == 2 << 30
+    assert held_vram(server) > 100 * MEBIBYTE
+    unload(server)
+
+
+# ComfyUI keeps 1219 MiB free of weights, and the diffusion model takes 60.
+@pytest.mark.parametrize(("free", "resident"), [(1250, True), (24, False)])
+def test_model_larger_than_free_vram(server, healthy, inject, free, resident):
+    unload(server)
+    inject("leave_free", mebibytes=free)
+    outcome = server.run(short_prompt())
+    assert "loaded partially" in outcome.log
+    assert ("usable, 0.00 MB loaded" not in outcome.log.partition("loaded partially")[2][:60]) == resident
+    assert outcome.calls["cpu"] == {}
+    assert psnr(outcome.tensor("pixels"), healthy) > 50
+
+
+def test_vae_is_tiled_when_vram_is_full(server, healthy, inject):
+    whole = server.run(short_prompt(size=96, steps=1))
+    unload(server)
+    inject("leave_free", mebibytes=0)
+    outcome = server.run(short_prompt(size=96, steps=1))
+    assert "retrying with tiled VAE decoding" in outcome.log
+    assert outcome.calls["spilled_bytes"] > 0
+    assert psnr(outcome.tensor("pixels"), whole.tensor("pixels")) > 50  # one tile covers this picture
+
+
+@pytest.mark.parametrize("phase", range(3))
+def test_every_allocation_fails_in_one_of_three_prompts(server, healthy, inject, phase):
+    unload(server)
+    inject("refuse_allocations", period=3, phase=phase)
+    outcome = server.run(short_prompt())
+    assert outcome.calls["spilled_bytes"] > 0
+    assert psnr(outcome.tensor("pixels"), healthy) > 50
+
+
+@pytest.mark.parametrize(("times", "remedy"), [(1, "as it was"), (2, "on the CPU")])
+def test_lack_of_host_memory_leaves_vram_alone(server, healthy, inject, times, remedy):
+    server.run(short_prompt())
+    inject("exhaust_host_memory", times=times)
+    outcome = server.run(short_prompt())
+    assert f"Memory ran out (injected). Running the prompt again {remedy}" in outcome.log
+    assert outcome.calls["recomputed"] == {"the whole prompt": times}
+    assert psnr(outcome.tensor("pixels"), healthy) > 40
+
+    after = server.run(short_prompt())
+    assert after.calls["gpu"]["convolution"]
+    assert outcome.calls["uploaded_bytes"] + after.calls["uploaded_bytes"] < MEBIBYTE
+
+
+def test_nodes_written_for_cuda(server):
+    assert server.run({"node": node("WrittenForCuda", habit="housekeeping")}).calls["gpu"]["linear"] == 2
+    for habit in ("to", "method", "factory"):
+        outcome = server.run({"node": node("WrittenForCuda", habit=habit)}, check=False)
+        assert "ComfyUI is running on Vulkan" in outcome.error
+
+
+def test_lost_device_keeps_the_prompt_and_the_queue(server, healthy, inject):
+    inject("lose_device")
+    log_from = len(server.log)
+    interrupted, waiting = server.queue(short_prompt()), server.queue(short_prompt())
+    for prompt_id in (interrupted, waiting):
+        outcome = server.outcome(prompt_id, log_from)
+        assert outcome.error is None
+        np.testing.assert_array_equal(outcome.tensor("pixels"), healthy)
+    assert outcome.log.count("The GPU was lost (injected). Running the prompt again on a fresh device") == 1
+    assert outcome.calls["gpu"]["convolution"]
+
+
+def test_device_lost_twice_gives_one_prompt_to_the_cpu(server, healthy, inject):
+    inject("lose_device", times=2)
+    outcome = server.run(short_prompt())
+    assert "again on the CPU" in outcome.log
+    assert outcome.calls["recomputed"] == {"the whole prompt": 2}
+    assert psnr(outcome.tensor("pixels"), healthy) > 40
+
+    after = server.run(short_prompt())
+    assert after.calls["gpu"]["convolution"]
+    np.testing.assert_array_equal(after.tensor("pixels"), healthy)
+
+
+def test_device_lost_between_prompts(server, healthy, inject):
+    server.run(short_prompt())
+    inject("lose_idle_device")
+    server.post("/free", {"unload_models": True})
+    outcome = server.run(short_prompt())
+    assert "on a fresh device" in outcome.log
+    np.testing.assert_array_equal(outcome.tensor("pixels"), healthy)
+
+
+def test_device_that_stays_lost_leaves_the_cpu(server, healthy, inject):
+    inject("unplug")
+    outcome = server.run(short_prompt())
+    assert "the CPU takes over until ComfyUI restarts" in outcome.log
+    assert psnr(outcome.tensor("pixels"), healthy) > 40
+    assert "unplugged" in server.get("/vulkan/status")["report"]["problem"]
+    assert server.get("/system_stats")["devices"][0]["type"] == "cpu"
+    inject("mend")
+    server.post("/free", {"free_memory": True})  # the models that were loaded for the CPU
+    assert server.run(short_prompt()).calls["gpu"]["convolution"]
+
+
+def test_kind_that_fails_three_times_is_switched_off(server, healthy, inject):
+    inject("break_kernels", kind="attention")
+    outcome = server.run(short_prompt())
+    assert "attention kernels switched off" in outcome.log
+    assert any("failed three times" in reason for reason in outcome.calls["cpu"])
+    assert psnr(outcome.tensor("pixels"), healthy) > 40
+    assert "FAILED" in server.get("/vulkan/status")["report"]["devices"][0]["self_tests"]["attention"]["summary"]
+    assert server.run(short_prompt()).calls["recomputed"] == {}
