@@ -38,7 +38,7 @@ def parse_options() -> argparse.Namespace:
         "workloads",
         nargs="+",
         metavar="WORKLOAD",
-        help=f"NAME[:WIDTHxHEIGHT][:BATCH], such as sdxl:832x1216 or sd15:4. Names: {', '.join(WORKLOADS)}",
+        help=f"NAME[:WIDTHxHEIGHT][:BATCH][:fp8|:int8], such as sdxl:832x1216 or flux:fp8. Names: {', '.join(WORKLOADS)}",
     )
     parser.add_argument("--sides", type=sides, default="vulkan,cuda,sdcpp", help=f"any of {','.join(SIDES)}")
     parser.add_argument("--steps", type=int, help="timed steps or decodes, after the first")
@@ -66,7 +66,9 @@ def _workload(text: str, options: argparse.Namespace) -> Workload:
     name, *changes = text.split(":")
     workload = WORKLOADS[name].shrunk() if options.tiny else WORKLOADS[name]
     for change in changes:
-        if "x" in change:
+        if change in ("fp8", "int8"):
+            workload = dataclasses.replace(workload, weights=change)
+        elif "x" in change:
             width, height = map(int, change.split("x"))
             workload = dataclasses.replace(workload, width=width, height=height)
         else:

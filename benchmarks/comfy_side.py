@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import protocol, seeded
+from benchmarks import formats, protocol, seeded
 from benchmarks.protocol import Job, Record
 from benchmarks.workloads import Workload
 
@@ -22,7 +22,10 @@ Run = Callable[[int, Callable[..., None]], torch.Tensor]  # (steps, called after
 def _sampler(workload: Workload) -> tuple[Any, torch.dtype, Run]:
     import comfy.sample
 
-    model = seeded.diffusion_model(workload.architecture, workload.tiny)
+    if workload.weights:
+        model = formats.diffusion_model(workload.architecture, workload.weights, workload.tiny)
+    else:
+        model = seeded.diffusion_model(workload.architecture, workload.tiny)
     latent_format = model.get_model_object("latent_format")
     latent = torch.zeros(_latent_shape(workload, latent_format.latent_channels, latent_format.latent_dimensions))
     noise = comfy.sample.prepare_noise(latent, 1)
@@ -83,6 +86,7 @@ def time_one(workload: Workload, job: Job) -> Record:
 
     record = Record(workload.label, times=times, first=first, load=load, calls=_take_calls(device))
     record.device, record.dtype = management.get_torch_device_name(device), str(dtype).removeprefix("torch.")
+    record.weight_bytes = patcher.model_size()
     record.peak_vram = None if device.type == "cpu" else backend.max_memory_allocated()
     record.output = str(workload.output(Path(job.folder), job.side))
     np.save(record.output, result.float().cpu().numpy())
@@ -100,8 +104,8 @@ def _take_calls(device: torch.device) -> dict[str, Any] | None:
     return sys.modules["vk_runtime"].statistics.take() if device.type == "vk" else None
 
 
-def main() -> None:
-    device, *flags = sys.argv[1:]
+def import_comfyui(device: str, flags: list[str]) -> None:
+    """Patched for `vk`, and stock for any other device."""
     if device == "vk":
         from comfyui_vulkan.launcher import prepare
         from comfyui_vulkan.session import Session
@@ -112,6 +116,10 @@ def main() -> None:
             sys.exit("\n".join(failed))  # what would be timed is the fallback
     else:
         seeded.import_stock_comfyui(*flags, *(["--cpu"] if device == "cpu" else []))
+
+
+def main() -> None:
+    import_comfyui(sys.argv[1], sys.argv[2:])
     import comfy.sample
     import comfy.sd  # noqa: F401
 

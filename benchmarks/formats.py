@@ -51,7 +51,7 @@ def diffusion_model(architecture: str, weights: str, tiny: bool = False) -> Any:
     return comfy.model_patcher.ModelPatcher(model, dense.load_device, management.unet_offload_device())
 
 
-def _weights(rows: int, depth: int, dtype: torch.dtype) -> dict[str, Any]:
+def samples(rows: int, depth: int, dtype: torch.dtype) -> dict[str, Any]:
     """Random bytes below 64, which are finite in every format."""
     from qlinear_op import FORMATS, Packed
 
@@ -113,7 +113,7 @@ def main() -> None:
         f"{'':14}{'TFLOP/s':>8}{'x 16-bit':>10}{'with LoRA':>11}{'unpacked first':>16}{'1 row: GB/s':>13}{'host µs':>9}"
     )
     base = None
-    for name, on_cpu in _weights(rows, depth, torch.bfloat16 if dtype.itemsize > 2 else dtype).items():
+    for name, on_cpu in samples(rows, depth, torch.bfloat16 if dtype.itemsize > 2 else dtype).items():
         if base and options.formats and name not in options.formats:
             continue
         copies = [qlinear_op.moved(on_cpu, "vk") for _ in range(COPIES)]

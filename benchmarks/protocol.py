@@ -27,6 +27,7 @@ class Record:
     times: list[float] = field(default_factory=list)
     first: float | None = None
     load: float | None = None
+    weight_bytes: int | None = None
     peak_vram: int | None = None
     device: str | None = None
     dtype: str | None = None

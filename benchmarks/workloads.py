@@ -20,18 +20,19 @@ class Workload:
     cfg: float = 1.0
     steps: int = 4  # timed, after the first
     decode: bool = False
+    weights: str = ""  # a low-bit format, or else 16 bits
     tiny: bool = False
 
     @property
     def label(self) -> str:
         frames = f"x{self.frames}" if self.frames > 1 else ""
         batch = f" batch {self.batch}" if self.batch > 1 else ""
-        return f"{'tiny ' if self.tiny else ''}{self.name} {self.width}x{self.height}{frames}{batch}"
+        return f"{'tiny ' if self.tiny else ''}{self.name} {self.width}x{self.height}{frames}{batch} {self.weights}".strip()
 
     @property
     def has_peer(self) -> bool:
         """Whether stable-diffusion.cpp is timed too. It takes no shrunk model, and no real batch."""
-        return self.architecture in ("sd15", "sdxl", "flux") and self.batch == 1 and not self.tiny
+        return self.architecture in ("sd15", "sdxl", "flux") and self.batch == 1 and not (self.tiny or self.weights)
 
     def output(self, folder: Path, side: str) -> Path:
         """Where a side's result is kept. A reference's also serves later runs."""

@@ -57,7 +57,20 @@ class _Call:
     def add(self, values: Any, late_numbers: bool) -> None:
         key = self.key
         for value in values:
-            if isinstance(value, Tensor):
+            kind = type(value)
+            if kind in _NUMBERS:
+                if late_numbers:
+                    key.append(kind)
+                    self.numbers.append(value)
+                else:
+                    key += (kind, value)
+            elif kind is list or kind is tuple:
+                if value and type(value[0]) is int:
+                    key.append(tuple(value))
+                else:
+                    key.append(len(value))
+                    self.add(value, False)
+            elif value is not None and isinstance(value, Tensor):
                 address = value.data_ptr()
                 block = BLOCKS.get(address >> OFFSET_BITS)
                 if block is None or (form := block.form).__class__ is not Form:
@@ -68,15 +81,6 @@ class _Call:
                 self.tensors.append(value)
                 self.blocks.append(block)
                 self.offsets.append((address & OFFSET_MASK) - low)
-            elif (kind := type(value)) in _NUMBERS:
-                if late_numbers:
-                    key.append(kind)
-                    self.numbers.append(value)
-                else:
-                    key += (kind, value)
-            elif kind is list or kind is tuple:
-                key.append(len(value))
-                self.add(value, False)
             else:
                 key.append(value)
 
@@ -144,12 +148,10 @@ def _launch(entry: _Planned, call: _Call) -> Any:
     with entry.gpu.device.lock:
         for slot in entry.scratch:
             claim(blocks[slot], entry.gpu)
-        results = [
-            call.tensors[output.slot]
-            if output.form is None
-            else adopt(blocks[output.slot], output.form, output.description)
-            for output in entry.outputs
-        ]
+        results = []
+        for output in entry.outputs:
+            slot, form = output.slot, output.form
+            results.append(call.tensors[slot] if form is None else adopt(blocks[slot], form, output.description))
         plan.enqueue(blocks, call.offsets)
     for slot in entry.written:
         note_write(call.tensors[slot])

@@ -16,6 +16,7 @@ from .memory import Span
 
 LONGEST_DISPATCH = 0.1  # seconds; watchdogs reset a GPU after two
 _LONGEST_BATCH = 0.04
+_SHORTEST_BATCH = 0.001  # where the host is the slower, submitting more often only slows it further
 _MOST_OUTSTANDING = 0.4  # beyond this, progress bars and Cancel would outrun the GPU
 _MOST_LAUNCHES = 256
 _MOST_BATCHES = 64
@@ -149,9 +150,10 @@ class Commands:
 
     def keep_busy(self) -> None:
         """Submits what is recorded if the GPU is about to run out of work."""
-        self._reclaim()
-        if len(self._running) < 2:
-            self.submit()
+        if self._batch.cost * self.seconds_per_cost >= _SHORTEST_BATCH:
+            self._reclaim()
+            if len(self._running) < 2:
+                self.submit()
 
     def submit(self) -> None:
         batch = self._batch
