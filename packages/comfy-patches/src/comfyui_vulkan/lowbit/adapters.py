@@ -96,7 +96,7 @@ def _factor_bytes(patcher: Any, carriers: dict[str, Any]) -> int:
 
 
 def patch_on_the_side(model_patcher: ModuleType, edit: Editor) -> None:
-    edit.expect(model_patcher, "LowVramPatch", "ModelPatcher")
+    edit.expect(model_patcher, "LowVramPatch", "ModelPatcher", "LazyCastingParamPiece")
     patcher_class = model_patcher.ModelPatcher
 
     @edit.wrap(patcher_class)
@@ -148,3 +148,9 @@ def patch_on_the_side(model_patcher: ModuleType, edit: Editor) -> None:
         finally:
             for layer in marked:
                 layer.comfy_patched_weights = True
+
+    def without_gradient(cls: type[torch.nn.Parameter], caster: Any, key: str, tensor: Tensor) -> Tensor:
+        """ComfyUI's stand-in for such a weight asks for a gradient, which integers cannot have."""
+        return torch.nn.Parameter.__new__(cls, tensor, False)
+
+    edit.set(model_patcher.LazyCastingParamPiece, __new__=staticmethod(without_gradient))

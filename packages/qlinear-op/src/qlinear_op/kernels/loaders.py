@@ -45,6 +45,11 @@ def decoder(plan: Plan, weight: Packed[View], dtype: torch.dtype) -> Decoder:
     return Decoder(Loader(file, arguments, defines, form.block_bytes / form.block))
 
 
+def fits_fp16(weight: Packed[View]) -> bool:
+    """Whether its decoded values keep their precision in fp16. GGUF's are multiples of fp16 numbers."""
+    return weight.format not in ("mxfp8", "awq") and weight.data.dtype not in (torch.bfloat16, torch.float32)
+
+
 def _plain(data: View, dtype: torch.dtype) -> Decoder:
     if data.dtype.itemsize > 1 or not is_aligned(data):
         return Decoder(strided(data))

@@ -12,13 +12,13 @@ from vk_runtime.kernels.core.expression import Expression, Result, formula
 from vk_runtime.kernels.core.kernel import BYTE_COST, Kernel
 from vk_runtime.kernels.core.plan import Plan
 from vk_runtime.kernels.core.view import View
-from vk_runtime.kernels.product import loader, multiplier
+from vk_runtime.kernels.product import loader, multiplier, rescale
 from vk_runtime.kernels.product.loader import CHUNK, lined_up, strided
 from vk_runtime.kernels.product.product import product
 from vk_runtime.kernels.product.tiles import Problem
 
 from ..formats import Packed, check, check_product
-from .loaders import decoder
+from .loaders import decoder, fits_fp16
 
 KIND = "low-bit"
 _HERE = Path(__file__).parent
@@ -43,15 +43,24 @@ def linear(plan: Plan, source: View, bias: View | None, down: View | None, up: V
     if scale and scale.rank == 2 and scale.shape[1] > 1:
         scaled = formula("x * scale", x=source, scale=scale.select(0, 0))
         source, scale = plan.map(plan.empty(source.shape, torch.float32), scaled), None
+    kind, units = KIND if weight.data.dtype.itemsize == 1 else "linear", []
     if weight.format == "plain":
         weight = weight._replace(data=_by_rows(plan, weight.data, problem.rows))
+    if weight.depth and rescale.pays(plan, source.dtype, kind, min(problem.rows, problem.columns)):
+        source, row_units = rescale.in_fp16(plan, source, [source.rank - 1])
+        units = [row_units]
+        if not fits_fp16(weight):
+            bare = weight._replace(scale=None, rotation=0)
+            data = bare.data if bare.format == "plain" else dequantize(plan, torch.bfloat16, *bare)
+            data, column_units = rescale.in_fp16(plan, data, [1])
+            weight, units = Packed(data, "plain", weight.rows, weight.depth), [row_units, column_units.move(1, 0)]
     b = decoder(plan, weight, source.dtype)
 
     value = _scaled(gain * b.gain, scale and _per_row(scale))
+    value = rescale.restored(value, *units) if units else value
     for addend in (bias, side):
         if addend:
             value = formula("sum + addend", sum=value, addend=addend)
-    kind = KIND if weight.data.dtype.itemsize == 1 else "linear"
     product(plan, strided(source), b.loader, problem, source.dtype, out, value, kind)
     return out
 
