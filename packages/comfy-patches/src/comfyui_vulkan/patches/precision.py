@@ -18,6 +18,7 @@ def choose_dtypes(management: ModuleType, edit: Editor) -> None:
     adapter = edit.session.selection.gpus[0].adapter
     prefer_fp16 = adapter.tier == "matrix" and not adapter.bf16_matrix
     edit.set(management, PRIORITIZE_FP16=prefer_fp16)
+    edit.set(management, extended_fp16_support=lambda: False)  # in fp16 Z-Image clips its activations, unseen by guards
 
     @edit.wrap(management)
     def should_use_fp16(original: Any, device: Any = None, *args: Any, **kwargs: Any) -> bool:

@@ -1,0 +1,156 @@
+"""Diffusion models under ComfyUI's sampler."""
+
+import dataclasses
+import functools
+from unittest import mock
+
+import comfy.cldm.cldm
+import comfy.controlnet
+import comfy.ldm.chroma.model
+import comfy.ldm.flux.controlnet
+import comfy.model_management as management
+import comfy.ops
+import comfy.sample
+import comfy.samplers
+import node_helpers
+import torch
+from comfy.k_diffusion.sampling import BrownianTreeNoiseSampler
+from comfy.ldm.flux.layers import timestep_embedding
+from comfy.patcher_extension import WrappersMP
+
+from benchmarks import seeded
+from benchmarks.architectures import ARCHITECTURES
+from models.scenes import noise, picture
+
+# Chroma takes sines of up to 343,000, where one unit in the last place of a frequency moves the model's result by 5e-4.
+# No two devices agree on that, so both sides take this table from the CPU. The other models compute it on the device.
+comfy.ldm.chroma.model.timestep_embedding = lambda t, size: timestep_embedding(t.cpu(), size).to(t.device)
+
+TOKENS = 16
+PADDED = ("ltxv", "qwen-image")  # their prompts come with a mask
+VIDEOS = {"wan": 2, "ltxv": 2}  # latent frames
+SMALLER = {"sdxl": {"model_channels": 64}}  # SD 1.5 keeps the widths, whose heads of 40 are its own
+
+
+@functools.cache
+def _model(architecture, **changes):
+    described = ARCHITECTURES[architecture]
+    tiny = described.tiny | SMALLER.get(architecture, {}) | changes
+    with mock.patch.dict(ARCHITECTURES, {architecture: dataclasses.replace(described, tiny=tiny)}):
+        model = seeded.diffusion_model(architecture, tiny=True)
+    if architecture == "sd3":
+        table = model.model.diffusion_model.pos_embed  # a buffer, so it is not seeded yet
+        table.copy_(noise(*table.shape))
+    return model
+
+
+def _latent(model, size=(8, 12), frames=1):
+    form = model.get_model_object("latent_format")
+    return noise(1, form.latent_channels, *[frames] * (form.latent_dimensions == 3), *size)
+
+
+def _prompts(architecture, **extras):
+    prompts = (seeded.conditioning(architecture, TOKENS, tiny=True, seed=seed) for seed in (1, 2))
+    return [node_helpers.conditioning_set_values(prompt, extras) for prompt in prompts]
+
+
+def _sample(model, latent, prompts, sampler="euler", steps=2, cfg=2.0, **options):
+    """The result, and what the model's last answer changed: the noise that both sides share is not in that."""
+    changes = []
+
+    def watch(arguments):
+        changes.append(arguments["denoised"] - arguments["input"])
+        return arguments["denoised"]
+
+    watched = model.clone()
+    watched.set_model_sampler_post_cfg_function(watch)
+    settings = (steps, cfg, sampler, "simple", *prompts, latent)
+    result = comfy.sample.sample(watched, noise(*latent.shape, seed=2), *settings, seed=3, disable_pbar=True, **options)
+    return [result, changes[-1]]
+
+
+def text_to_image(architecture):
+    model = _model(architecture)
+    extras = {"attention_mask": (torch.arange(TOKENS) < 11).long()[None]} if architecture in PADDED else {}
+    return _sample(model, _latent(model, frames=VIDEOS.get(architecture, 1)), _prompts(architecture, **extras))
+
+
+def edit(architecture):
+    """With a reference picture of another size, and a latent that needs padding."""
+    model = _model(architecture)
+    prompts = _prompts(architecture, reference_latents=[_latent(model, (4, 6))], reference_latents_method="index")
+    return _sample(model, _latent(model, (7, 9)), prompts, steps=1)
+
+
+def sized(architecture, width, height):
+    model = _model(architecture)
+    return _sample(model, _latent(model, (height // 8, width // 8)), _prompts(architecture), steps=1, cfg=1.0)
+
+
+def _mask(size=(64, 96)):
+    return (noise(1, 1, *size) + torch.linspace(-4, 4, size[1])).clamp(0, 1)
+
+
+def masked(architecture):
+    """Inpainting with an ordinary model, under a prompt that is itself limited by a mask."""
+    model = _model(architecture)
+    positive, negative = _prompts(architecture)
+    regional = node_helpers.conditioning_set_values(negative, {"mask": _mask()[0], "set_area_to_bounds": True})
+    return _sample(model, _latent(model), (positive + regional, negative), noise_mask=_mask(), denoise=0.8)
+
+
+def inpainting_model():
+    model = _model("sdxl", in_channels=9)
+    model.model.set_inpaint()
+    prompts = _prompts("sdxl", concat_latent_image=noise(1, 4, 8, 12, seed=4), concat_mask=_mask())
+    return _sample(model, _latent(model), prompts, noise_mask=_mask())
+
+
+def controlled(architecture):
+    model = _model(architecture)
+    config = model.model.model_config.unet_config | {"operations": comfy.ops.manual_cast}
+    if architecture == "sdxl":
+        network = comfy.cldm.cldm.ControlNet(**config, hint_channels=3)
+    else:
+        network = comfy.ldm.flux.controlnet.ControlNetFlux(**config)
+    seeded.fill(network, seed=1)
+    control = comfy.controlnet.ControlNet(network, load_device=management.get_torch_device())
+    control.set_cond_hint(picture(1, 50, 70).movedim(-1, 1), strength=0.8)
+    return _sample(model, _latent(model), _prompts(architecture, control=control))
+
+
+def _stand_in(_, x, timestep, context, *args, **kwargs):
+    """Costs a few launches where the network would cost hundreds, and still answers to all that a sampler gives it."""
+    shift = context[:, 0, 0] / 4 + timestep / (1 + timestep)
+    return (x + x.roll(1, -1) + shift.view(-1, 1, 1, 1)).tanh()
+
+
+def sampled(architecture, sampler, whole_network):
+    model = _model(architecture).clone()
+    if not whole_network:
+        model.add_wrapper(WrappersMP.DIFFUSION_MODEL, _stand_in)
+    read = BrownianTreeNoiseSampler.__call__
+
+    # A Brownian path moves by the square root of a change in time, so the last bit of a sigma would become 7e-4.
+    def read_coarsely(self, *sigmas):
+        return read(self, *(sigma.half().float() for sigma in sigmas))
+
+    with mock.patch.object(BrownianTreeNoiseSampler, "__call__", read_coarsely):
+        return _sample(model, _latent(model), _prompts(architecture), sampler, steps=5)
+
+
+def lists_only(*samplers):
+    assert set(comfy.samplers.KSampler.SAMPLERS) == set(samplers)
+    return []
+
+
+def zimage_past_fp16():
+    """Real Z-Image's feed-forward layers give more than fp16 holds, and the norm after them takes it back."""
+    model = _model("zimage", allow_fp16=True, n_layers=2)
+    peaks = []
+    for layer in model.model.diffusion_model.layers:
+        layer.feed_forward.w2.weight.data = layer.feed_forward.w2.weight * 2.0**17
+        layer.feed_forward.register_forward_hook(lambda _, __, output: peaks.append(output.abs().max().item()))
+    results = _sample(model, _latent(model), _prompts("zimage"))
+    assert 65504 < min(peaks[-2:]) < float("inf")
+    return results

@@ -1,0 +1,173 @@
+"""Small seeded copies of the real architectures: patched ComfyUI under VKRT_STRICT=1 against stock ComfyUI on the CPU.
+
+Each runs in fp32, where any fault stands out from the rounding, and the most used ones also in the types that ComfyUI
+chooses. With MODELS_ALL=1 every one runs in those types in every tier. It is one file so that it needs few processes.
+"""
+
+import functools
+import os
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy
+import pytest
+import torch
+
+from models.sides import Side
+
+EVERYTHING = os.environ.get("MODELS_ALL") == "1"
+FP32 = "portable --force-fp32"
+TIERS = ["matrix", "portable", "baseline"]
+
+# Bounds on the root-mean-square error, as a share of the result's. No single element may be off by ten times as much.
+FP32_ERROR = 5e-5
+NARROW_ROUNDINGS = 4
+
+SAMPLERS = """
+    euler euler_cfg_pp euler_ancestral euler_ancestral_cfg_pp heun heunpp2 exp_heun_2_x0 exp_heun_2_x0_sde dpm_2
+    dpm_2_ancestral lms dpm_fast dpm_adaptive dpmpp_2s_ancestral dpmpp_2s_ancestral_cfg_pp dpmpp_sde dpmpp_sde_gpu
+    dpmpp_2m dpmpp_2m_cfg_pp dpmpp_2m_sde dpmpp_2m_sde_gpu dpmpp_2m_sde_heun dpmpp_2m_sde_heun_gpu dpmpp_3m_sde
+    dpmpp_3m_sde_gpu ddpm lcm ipndm ipndm_v deis res_multistep res_multistep_cfg_pp res_multistep_ancestral
+    res_multistep_ancestral_cfg_pp gradient_estimation gradient_estimation_cfg_pp er_sde seeds_2 seeds_3 sa_solver
+    sa_solver_pece ddim uni_pc uni_pc_bh2
+""".split()  # noqa: SIM905
+
+TRANSFORMER = {"linear", "attention", "norm"}
+ROTARY = TRANSFORMER | {"rope"}
+UNET = TRANSFORMER | {"convolution"}
+CONVOLUTIONAL = {"convolution"}
+
+
+class Case(NamedTuple):
+    scene: tuple
+    kinds: set
+    """Kinds of kernel that must have run."""
+    much_used: bool = False
+
+
+CASES = [
+    *(Case(("diffusion:text_to_image", name), ROTARY, much_used=True) for name in ("flux", "krea2", "wan")),
+    *(Case(("diffusion:text_to_image", name), ROTARY) for name in ("flux2", "zimage", "qwen-image", "chroma", "ltxv")),
+    Case(("diffusion:text_to_image", "sd3"), UNET),
+    Case(("diffusion:text_to_image", "sd15"), UNET),
+    Case(("diffusion:text_to_image", "sdxl"), UNET, much_used=True),
+    Case(("diffusion:edit", "flux"), ROTARY),
+    Case(("diffusion:edit", "qwen-image"), ROTARY),
+    Case(("diffusion:masked", "sdxl"), UNET),
+    Case(("diffusion:inpainting_model",), UNET),
+    Case(("diffusion:controlled", "sdxl"), UNET),
+    Case(("diffusion:controlled", "flux"), UNET),
+    *(Case(("text:encode", name), TRANSFORMER) for name in ("clip-l", "clip-l and clip-g", "t5 and clip-l")),
+    Case(("text:encode", "umt5"), {"linear", "attention"}),
+    *(Case(("text:encode", name), TRANSFORMER) for name in ("qwen3", "qwen2.5-vl", "qwen3-vl", "gemma2", "gemma3")),
+    Case(("text:see", "clip_vision_model", "gelu"), UNET),
+    Case(("text:see", "siglip_vision_model", "gelu_pytorch_tanh"), UNET),
+    Case(("pixels:round_trip", "sd", 1, 32, 48), CONVOLUTIONAL),
+    Case(("pixels:round_trip", "flux2", 1, 32, 48), CONVOLUTIONAL),
+    Case(("pixels:round_trip", "wan", 5, 32, 48), CONVOLUTIONAL),
+    Case(("pixels:round_trip", "wan2.2", 5, 32, 48), CONVOLUTIONAL),
+    Case(("pixels:round_trip", "ltxv", 9, 64, 96), CONVOLUTIONAL),
+    Case(("pixels:tiled", "sd", 4, 6), CONVOLUTIONAL),
+    Case(("pixels:tiled", "wan", 3, 4, 6), CONVOLUTIONAL),
+    Case(("pixels:tiled", "wan2.2", 3, 2, 4), CONVOLUTIONAL),
+    Case(("pixels:tiled", "ltxv", 3, 2, 4), CONVOLUTIONAL),
+    Case(("pixels:upscale",), CONVOLUTIONAL),
+]
+
+
+def settings(much_used=False):
+    return [FP32, *(TIERS if EVERYTHING else ["baseline"] if much_used else [])]
+
+
+@pytest.fixture(scope="module")
+def run():
+    """Runs a scene on the reference and on a setting, which is a tier followed by ComfyUI's flags."""
+    with ExitStack() as stack:
+        side = functools.cache(lambda setting: stack.enter_context(Side(*setting.split())))
+        reference = functools.cache(side("").begin)
+
+        def both(setting, scene, kinds):
+            expected, actual = reference(*scene), side(setting).begin(*scene).result()
+            assert kinds <= set(actual.launched)
+            assert not expected.result().launched
+            return actual, expected.result()
+
+        yield both
+
+
+def rms(array):
+    return numpy.sqrt(numpy.mean(array**2))
+
+
+def assert_agree(setting, actual, expected):
+    """Returns the largest relative error."""
+    narrow = [NARROW_ROUNDINGS * torch.finfo(dtype).eps for dtype in actual.dtypes if setting != FP32]
+    bound, errors = max([FP32_ERROR, *narrow]), []
+    for result, reference in zip(actual.arrays, expected.arrays, strict=True):
+        assert result.shape == reference.shape
+        error = (result - reference) / rms(reference)
+        assert rms(error) <= bound
+        assert abs(error).max() <= 10 * bound
+        errors.append(rms(error))
+    return max(errors)
+
+
+def _name(value):
+    return " ".join(map(str, value.scene)) if isinstance(value, Case) else value
+
+
+@pytest.mark.parametrize(
+    ("case", "setting"), [(case, setting) for case in CASES for setting in settings(case.much_used)], ids=_name
+)
+def test_model(run, case, setting):
+    assert_agree(setting, *run(setting, case.scene, case.kinds))
+
+
+@pytest.mark.parametrize("architecture", ["sdxl", "flux"])  # many samplers have a branch for flow models
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_sampler(run, sampler, architecture):
+    scene = ("diffusion:sampled", architecture, sampler, EVERYTHING)
+    assert_agree(FP32, *run(FP32, scene, {"elementwise"}))
+
+
+def test_those_are_all_the_samplers(run):
+    run(FP32, ("diffusion:lists_only", *SAMPLERS), set())
+
+
+@pytest.mark.parametrize(
+    ("method", "form", "kind"),
+    [("taesd", "SD15", "convolution"), ("rgb", "SDXL", "linear"), ("rgb", "Wan21", "linear")],
+)
+def test_preview(run, method, form, kind):
+    (actual,), (expected,) = (side.arrays for side in run(FP32, ("pixels:preview", method, form), {kind}))
+    assert expected.std() > 10
+    assert abs(actual - expected).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "sampling", "setting"),
+    [
+        *(("qwen3", "on", setting) for setting in settings(much_used=True)),
+        *((name, "off", setting) for name in ("qwen3-vl", "gemma2", "gemma3") for setting in settings()),
+    ],
+)
+def test_text_generation(run, name, sampling, setting):
+    actual, expected = run(setting, ("text:generate", name, sampling, setting != FP32), ROTARY)
+    assert actual.arrays[0].tolist() == expected.arrays[0].tolist()
+    assert_agree(setting, actual, expected)
+
+
+@pytest.mark.parametrize("setting", settings())
+@pytest.mark.parametrize(
+    "scene", [("diffusion:sized", "sdxl"), ("diffusion:sized", "flux"), ("pixels:sized",)], ids=" ".join
+)
+def test_512x832_is_as_right_as_512x512(run, scene, setting):
+    square, tall = (assert_agree(setting, *run(setting, (*scene, 512, height), {"attention"})) for height in (512, 832))
+    assert tall <= 1.5 * square
+
+
+@pytest.mark.parametrize("tier", TIERS if EVERYTHING else ["baseline", "matrix"])
+@pytest.mark.parametrize("scene", ["diffusion:zimage_past_fp16", "pixels:sdxl_vae_past_fp16"])
+def test_activations_past_65504_on_a_card_without_bf16(run, scene, tier):
+    """The baseline has no 16-bit arithmetic at all, and lavapipe's matrix units take fp16 alone."""
+    assert_agree(tier, *run(tier, (scene,), {"norm"}))
