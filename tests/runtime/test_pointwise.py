@@ -109,6 +109,9 @@ def test_invalid_calls_get_the_errors_of_pytorch(monkeypatch):
         x.long().add_(x)
     with pytest.raises(RuntimeError, match="more than one element"):
         x.expand(2, 3).add_(1)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[1:].add_(x[:-1])
+    assert x.add_(x)[:1].add_(x[1:2]).item() == 2 * seeded(3)[:2].sum()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64])

@@ -16,13 +16,13 @@ def _assign(plan: Plan, target: View, source: View) -> View:
     return plan.map(target, source)
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.permute(stride_order(tensor.stride())).is_contiguous()
 
 
 def _is_transferable(tensor: Tensor) -> bool:
     """Whether its elements are one run of bytes."""
-    return block_of(tensor).form.transposition is None and _is_dense(tensor)
+    return block_of(tensor).form.transposition is None and is_dense(tensor)
 
 
 def _as_bytes(tensor: Tensor, like: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def _upload(target: Tensor, source: Tensor) -> None:
 
 def download(source: Tensor) -> Tensor:
     """A new CPU tensor, with the same strides if they have no gaps."""
-    strides = source.stride() if _is_dense(source) else torch.empty_like(source, device="meta").stride()
+    strides = source.stride() if is_dense(source) else torch.empty_like(source, device="meta").stride()
     result = torch.empty_strided(source.shape, strides, dtype=source.dtype, device="cpu")
     private.copy_lazy_flags(source, result)
     if source.numel():

@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ...kernels.core.view import collapse
 from .. import private
 from ..planning import planned
 from ..private import Operator
 from ..registry import OPERATORS, aten, register, with_out
+from ..transfer import is_dense
 
 
 def _overloads(name: str) -> list[Operator]:
@@ -46,12 +48,33 @@ def is_in_place(operator: Operator) -> bool:
     return private.schema(operator).arguments[0].alias_info is not None
 
 
+def _refusing_overlap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Threads would race. Like PyTorch, this looks only at tensors without gaps."""
+
+    def checked(target: Tensor, *args: Any, **kwargs: Any) -> Any:
+        for other in args:
+            if (
+                isinstance(other, Tensor)
+                and -other.nbytes < (shift := other.data_ptr() - target.data_ptr()) < target.nbytes
+            ):
+                same = not shift and collapse(other.shape, other.stride()) == collapse(target.shape, target.stride())
+                if not same and other.numel() and target.numel() and is_dense(target) and is_dense(other):
+                    raise RuntimeError(
+                        "unsupported operation: some elements of the input tensor and the written-to tensor refer to "
+                        "a single memory location. Please clone() the tensor before performing the operation."
+                    )
+        return function(target, *args, **kwargs)
+
+    return checked
+
+
 def plans_each(*names: str, late_numbers: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers a planner for all overloads of these names. It takes the overload before the plan."""
 
     def decorate(planner: Callable[..., Any]) -> Callable[..., Any]:
         for operator in overloads(*names):
-            register(operator, planned(functools.partial(planner, operator), late_numbers=late_numbers))
+            function = planned(functools.partial(planner, operator), late_numbers=late_numbers)
+            register(operator, _refusing_overlap(function) if is_in_place(operator) else function)
         return planner
 
     return decorate
