@@ -26,7 +26,7 @@ def main() -> int:
     parser.add_argument("--tiny", action="store_true", help="a shrunk model and picture, to try this out")
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="gets the pictures and accuracy.json")
     options = parser.parse_args()
-    size = 64 if options.tiny else 512
+    size, steps = (32, 4) if options.tiny else (512, 20)
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         models = Path(folder, "models")
@@ -42,10 +42,15 @@ def main() -> int:
             for side in options.sides.split(",")
             for precision, (flags, _) in PRECISIONS.items()
         }
+        # Seeded weights magnify rounding, so this shows what any GPU loses at default precision.
+        yardstick = start("yardstick", stock[1], vulkan=None) if options.reference == "cuda" else None
         write_checkpoints(models, "sd15", tiny=options.tiny)
 
-        workflow = text_to_image(width=size, height=size, steps=20)
+        workflow = text_to_image(width=size, height=size, steps=steps)
         expected = reference.run(workflow).tensor("pixels")
+        print(f"The reference's pixels have a standard deviation of {expected.std():.3f}.", flush=True)
+        if yardstick:
+            print(f"CUDA at default precision: {psnr(yardstick.run(workflow).tensor('pixels'), expected):.1f} dB")
         pictures, figures = {"reference": expected}, {}
         for (side, precision), server in servers.items():
             name = f"{side}-{precision}"
@@ -55,17 +60,16 @@ def main() -> int:
                     raise RuntimeError("\n".join(failed))
                 outcome = server.run(workflow)
                 began = time.perf_counter()
-                server.run(text_to_image(width=size, height=size, steps=20, seed=2))
-            except RuntimeError as error:
+                server.run(text_to_image(width=size, height=size, steps=steps, seed=2))
+            except (RuntimeError, TimeoutError) as error:
                 figures[name] = {"passed": False, "error": str(error)}
                 continue
             seconds = time.perf_counter() - began
             pictures[name] = outcome.tensor("pixels")
             decibels = psnr(pictures[name], expected)
-            passed = decibels >= PRECISIONS[precision][1] and bool(outcome.calls["gpu"])
+            passed = decibels >= PRECISIONS[precision][1] and outcome.ran_on_gpu
             figures[name] = {"passed": passed, "psnr": decibels, "second_prompt_s": seconds, "calls": outcome.calls}
 
-    print(f"The reference's pixels have a standard deviation of {expected.std():.3f}.")
     for name, found in figures.items():
         print(name, found.get("error") or json.dumps(found))
     if options.out:

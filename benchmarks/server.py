@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -48,6 +49,8 @@ class Server:
         self._listening = False
 
         variables = {**os.environ, "COMFYUI_VULKAN_DATA": str(data), "PYTHONUNBUFFERED": "1", **(environment or {})}
+        if search_path := variables.get("PYTHONPATH"):  # the server starts in another folder
+            variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
         (data / "custom_nodes").mkdir(parents=True, exist_ok=True)
         shutil.copy(Path(__file__).with_name("probe_nodes.py"), data / "custom_nodes")
         if vulkan:
@@ -99,6 +102,20 @@ class Server:
     def post(self, path: str, body: Any = None) -> requests.Response:
         return self.request("POST", path, json=body or {})
 
+    def free(self, done: Callable[[], bool], **what: bool) -> None:
+        """Asks again until it is `done`, as ComfyUI misses the request while it tidies up after a prompt."""
+        for _ in range(30):
+            self.post("/free", what)
+            with suppress(TimeoutError):
+                self.wait_for(done, timeout=3)
+                return
+        raise TimeoutError(f"The server frees nothing:\n{self.log[-6000:]}")
+
+    def forget_models(self) -> None:
+        """Makes the next prompt read its models from their files."""
+        log_from = len(self.log)
+        self.free(lambda: " cache." in self.log[log_from:], free_memory=True)  # a new cache says which kind it is
+
     def upload(self, name: str, picture: Image.Image) -> None:
         """Makes a picture available to Load Image."""
         file = io.BytesIO()
@@ -143,6 +160,12 @@ class Outcome:
         calls: dict[str, Any] = json.JSONDecoder().raw_decode(self.log.rpartition(CALLS_LINE)[2])[0]
         return calls
 
+    @property
+    def ran_on_gpu(self) -> bool:
+        """Whether all of it did, at the first attempt."""
+        calls = self.calls
+        return bool(calls["gpu"]) and not calls["cpu"] and "the whole prompt" not in calls["recomputed"]
+
     def file(self, node: str) -> bytes:
         [files] = self.history["outputs"][node].values()
         return self.server.request("GET", "/view", params=files[0]).content
@@ -183,6 +206,13 @@ def save_picture(source: str) -> Workflow:
         "probe": node("PictureAsLatent", images=[source, 0]),
         "pixels": node("SaveLatent", samples=["probe", 0], filename_prefix="pixels"),
     }
+
+
+def conclude(checks: Mapping[str, bool]) -> int:
+    """Prints a benchmark's verdicts, and returns its exit status."""
+    for name, passed in checks.items():
+        print("passed:" if passed else "FAILED:", name)
+    return int(not all(checks.values()))
 
 
 def psnr(picture: np.ndarray, reference: np.ndarray) -> float:

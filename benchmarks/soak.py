@@ -6,6 +6,7 @@ Each round ends with the same prompt. It must give the same bytes every time, an
 import argparse
 import hashlib
 import itertools
+import math
 import re
 import tempfile
 import time
@@ -15,10 +16,10 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.seeded import write_checkpoints, write_lora
-from benchmarks.server import Server, Workflow, node, text_to_image
+from benchmarks.server import Outcome, Server, Workflow, conclude, node, text_to_image
 
 ROUNDS = 6
-SIZES = [(512, 512), (512, 832), (768, 448), (1024, 1024), (640, 640)]
+SIZES = [(512, 512), (512, 832), (768, 448), (1024, 1024), (640, 640), (384, 512), (576, 512)]
 LORA_STRENGTHS = [0.0, 0.6, 1.0]
 GROWTH = 1.1  # allowed over the second round's memory; the first still fills caches
 MEBIBYTE = 1 << 20
@@ -30,7 +31,7 @@ class Reading(NamedTuple):
     ram: int
 
 
-def workflow(model: str, size: tuple[int, int], strength: float, seed: int, steps: int = 3) -> Workflow:
+def workflow(model: str, size: tuple[int, int], strength: float, seed: int, steps: int = 1) -> Workflow:
     file = f"{model}.safetensors"
     lora = node("LoraLoaderModelOnly", model=["loader", 0], lora_name=file, strength_model=strength)
     return text_to_image(file, *size, model=["lora", 0], seed=seed, steps=steps) | {"lora": lora}
@@ -48,6 +49,13 @@ def cancel_midway(server: Server, endless: Workflow) -> float:
     return time.perf_counter() - began
 
 
+def memory_at_rest(server: Server) -> tuple[int, int]:
+    """VRAM in tensors, and private RAM. Cached blocks and pages of model files come and go, and are no leak."""
+    [device] = server.get("/system_stats")["devices"]
+    ram = psutil.Process(server.process.pid).memory_info()
+    return (device["torch_vram_total"] - device["torch_vram_free"]) // MEBIBYTE, (ram.rss - ram.shared) // MEBIBYTE
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--prompts", type=int, default=300)
@@ -55,45 +63,47 @@ def main() -> int:
     parser.add_argument("--tiny", action="store_true", help="a shrunk SD 1.5 and small pictures, to try this out")
     options = parser.parse_args()
     models = ["sd15"] if options.tiny else ["sdxl", "sd15"]
-    sizes = [(width // 64 * 8, height // 64 * 8) for width, height in SIZES] if options.tiny else SIZES
-    per_model = max(1, options.prompts // ROUNDS // len(models))
-    readings, cancels, seeds = [], [], itertools.count(2)
+    sizes = [(width // 128 * 8, height // 128 * 8) for width, height in SIZES] if options.tiny else SIZES
+    per_model = max(1, math.ceil((options.prompts / ROUNDS - 1) / len(models)) - 1)  # beside cancels and the repeat
+    readings, cancels, strays, seeds = [], [], [], itertools.count(2)
 
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "models")
-        write_checkpoints(store, *models, tiny=options.tiny)
-        for model in models:
-            write_lora(store / "checkpoints" / f"{model}.safetensors", store / "loras" / f"{model}.safetensors")
+        (store / "checkpoints").mkdir(parents=True)
         # The classic cache keeps one prompt's results. The default one grows by design, and would answer the repeat.
         limit = {"VKRT_MEMORY_LIMIT": options.limit}
         with Server(Path(folder, "data"), "--cache-classic", models=store, environment=limit) as server:
+            write_checkpoints(store, *models, tiny=options.tiny)
+            for model in models:
+                write_lora(store / "checkpoints" / f"{model}.safetensors", store / "loras" / f"{model}.safetensors")
+
+            def run(prompt: Workflow) -> Outcome:
+                if not (outcome := server.run(prompt)).ran_on_gpu:
+                    strays.append(outcome.calls)
+                return outcome
+
             for number in range(ROUNDS):
                 began = time.perf_counter()
                 for model in models:
                     for index in range(per_model):
                         strength = LORA_STRENGTHS[index * len(LORA_STRENGTHS) // per_model]
-                        server.run(workflow(model, sizes[index % len(sizes)], strength, next(seeds)))
+                        run(workflow(model, sizes[index % len(sizes)], strength, next(seeds)))
                     cancels.append(cancel_midway(server, workflow(model, sizes[0], 1.0, next(seeds), steps=1000)))
-                outcome = server.run(workflow("sd15", sizes[0], 0.6, seed=1))
-                if not outcome.calls["gpu"]:
-                    raise RuntimeError("The repeated prompt did not run on the GPU.")
-                reading = Reading(
-                    hashlib.sha256(outcome.tensor("pixels").tobytes()).hexdigest()[:12],
-                    server.get("/vulkan/status")["memory"][0]["ours"] // MEBIBYTE,
-                    psutil.Process(server.process.pid).memory_info().rss // MEBIBYTE,
-                )
-                readings.append(reading)
-                print(f"round {number + 1}, {time.perf_counter() - began:.0f} s: {reading} (MiB)", flush=True)
+                pixels = run(workflow("sd15", sizes[0], 0.6, seed=1, steps=4)).tensor("pixels")
+                readings.append(Reading(hashlib.sha256(pixels.tobytes()).hexdigest()[:12], *memory_at_rest(server)))
+                took = f"{time.perf_counter() - began:.0f} s, Cancel within {max(cancels):.2f} s"
+                print(f"round {number + 1}, {took}: {readings[-1]} (MiB)", *strays[:1], flush=True)
 
-    checks = {
-        "the same seed gives the same bytes": len({reading.digest for reading in readings}) == 1,
-        "VRAM stays flat": readings[-1].vram <= readings[1].vram * GROWTH,
-        "RAM stays flat": readings[-1].ram <= readings[1].ram * GROWTH,
-        f"Cancel takes under a second (at most {max(cancels):.2f} s)": max(cancels) < 1,
-    }
-    for name, passed in checks.items():
-        print("passed:" if passed else "FAILED:", name)
-    return int(not all(checks.values()))
+    count = ROUNDS * (1 + len(models) * (per_model + 1))
+    return conclude(
+        {
+            f"all {count} prompts ran wholly on the GPU ({len(strays)} did not)": not strays,
+            "the same seed gives the same bytes": len({reading.digest for reading in readings}) == 1,
+            "VRAM stays flat": readings[-1].vram <= readings[1].vram * GROWTH,
+            "RAM stays flat": readings[-1].ram <= readings[1].ram * GROWTH,
+            f"Cancel takes under a second (at most {max(cancels):.2f} s)": max(cancels) < 1,
+        }
+    )
 
 
 if __name__ == "__main__":

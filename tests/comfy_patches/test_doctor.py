@@ -21,6 +21,13 @@ class Absent:
 sys.meta_path.insert(0, Absent())
 runpy.run_module("comfyui_vulkan", run_name="__main__")
 """
+OLD_SHADERC = """
+import runpy
+from vk_runtime.driver import compiler
+translate = compiler.Compiler._translate
+compiler.Compiler._translate = lambda self, text: translate(self, text.replace(b"#extension GL_", b"#extension NO_"))
+runpy.run_module("comfyui_vulkan", run_name="__main__")
+"""
 
 
 def consult(*arguments, **environment):
@@ -47,8 +54,9 @@ def test_working_device():
         (["-c", NO_LOADER], {}, "loader was not found"),
         ([], {"VK_DRIVER_FILES": "/nonexistent"}, "driver"),
         ([], {"PYTORCH_VULKAN_DEVICE": "Voodoo"}, ": llvmpipe"),
+        (["-c", OLD_SHADERC], {}, "shaderc is too old"),
     ],
-    ids=["no loader", "no driver", "unknown device"],
+    ids=["no loader", "no driver", "unknown device", "old shaderc"],
 )
 def test_no_device(arguments, environment, remedy):
     status, summary, report = consult(*arguments, **environment)

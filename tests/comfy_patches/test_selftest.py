@@ -63,13 +63,27 @@ def lose_device(result):
     raise vk_runtime.DeviceLost("injected")
 
 
+@pytest.mark.parametrize("kind", trials.KINDS.values(), ids=trials.KINDS)
+def test_variants_can_tell_right_from_wrong(kind):
+    """A software driver is spared them, so only a real GPU would show that one is malformed."""
+    for trial in kind.variants:
+        for dtype in trial.dtypes:
+            expected = trial.function(*(tensor.float() for tensor in trial.inputs(dtype)))
+            assert expected.to(dtype).isfinite().all()
+            assert expected.std() > 2 * selftest.TOLERANCE[dtype] * expected.abs().max()
+
+
 def test_sound_driver_keeps_everything(driver):
     [gpu] = selection.select("force").gpus
     assert gpu.verdicts == {"linear": Verdict()}
     assert where_linear_runs() == "matrix"
 
 
-@pytest.mark.parametrize("fault", [spoil, lose_device])
+def crash(result):
+    raise KeyError
+
+
+@pytest.mark.parametrize("fault", [spoil, lose_device, crash])
 def test_failing_matrix_kernel_drops_to_portable(driver, fault):
     driver.effect = lambda result: result if devices.gpu().portable_only else fault(result)
     [gpu] = selection.select("force").gpus

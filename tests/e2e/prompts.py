@@ -1,7 +1,6 @@
 """Workflows that cost a software driver a second or so."""
 
 import itertools
-from contextlib import suppress
 
 from benchmarks.server import node, text_to_image
 
@@ -23,8 +22,4 @@ def held_vram(server):
 
 def unload(server):
     """Presses "Unload models", and waits until the driver has the memory back."""
-    for _ in range(30):
-        server.post("/free", {"unload_models": True})  # ComfyUI misses it while it tidies up after a prompt
-        with suppress(TimeoutError):
-            return server.wait_for(lambda: held_vram(server) < 16 * MEBIBYTE, timeout=3)
-    raise AssertionError(f"{held_vram(server)} bytes are still held")
+    server.free(lambda: held_vram(server) < 16 * MEBIBYTE, unload_models=True)

@@ -183,15 +183,15 @@ def test_device_that_stays_lost_leaves_the_cpu(server, healthy, inject):
     assert "unplugged" in server.get("/vulkan/status")["report"]["problem"]
     assert server.get("/system_stats")["devices"][0]["type"] == "cpu"
     inject("mend")
-    server.post("/free", {"free_memory": True})  # the models that were loaded for the CPU
+    server.forget_models()  # the models that were loaded for the CPU
     assert server.run(short_prompt()).calls["gpu"]["convolution"]
 
 
 def test_kind_that_fails_three_times_is_switched_off(server, healthy, inject):
-    inject("break_kernels", kind="attention")
+    inject("break_kernels", kind="convolution")
     outcome = server.run(short_prompt())
-    assert "attention kernels switched off" in outcome.log
+    assert "convolution kernels switched off" in outcome.log
     assert any("failed three times" in reason for reason in outcome.calls["cpu"])
     assert psnr(outcome.tensor("pixels"), healthy) > 40
-    assert "FAILED" in server.get("/vulkan/status")["report"]["devices"][0]["self_tests"]["attention"]["summary"]
+    assert "FAILED" in server.get("/vulkan/status")["report"]["devices"][0]["self_tests"]["convolution"]["summary"]
     assert server.run(short_prompt()).calls["recomputed"] == {}

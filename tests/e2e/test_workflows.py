@@ -9,7 +9,6 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 
 from benchmarks.server import node, psnr, save_picture, text_to_image
-from e2e.prompts import unload
 
 HEAVY_KINDS = {"linear", "convolution", "attention", "norm"}
 
@@ -30,7 +29,7 @@ def photo(servers):
 
 
 def assert_on_gpu(outcome, kinds=HEAVY_KINDS):
-    assert outcome.calls["cpu"] == {}
+    assert outcome.ran_on_gpu
     assert kinds <= set(outcome.calls["gpu"])
 
 
@@ -60,8 +59,7 @@ def test_image_to_image_matches_stock(servers, stock, photo):
 
 def test_default_precision_is_within_40_db(servers, stock):
     workflow = text_to_image(width=48, height=32)
-    servers["fp16"].post("/free", {"free_memory": True})
-    unload(servers["fp16"])
+    servers["fp16"].forget_models()
     outcome = servers["fp16"].run(workflow)
     assert_on_gpu(outcome)
     assert "model weight dtype torch.float16" in outcome.log

@@ -61,11 +61,15 @@ def _folder(text: str) -> Path:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["tune"]:
+        from comfyui_vulkan import tune  # imports PyTorch, which otherwise ComfyUI must do first
+
+        sys.exit(tune.main(sys.argv[2:]))
     parser = argparse.ArgumentParser(
         prog="comfyui-vulkan",
         description="Starts ComfyUI on a Vulkan GPU. Every other flag is ComfyUI's own.",
         epilog="COMFYUI_VULKAN_DATA names a folder for models, outputs, settings and custom nodes. "
-        "Without it they stay in the ComfyUI folder.",
+        "Without it they stay in the ComfyUI folder. `comfyui-vulkan tune` finds the fastest tiles for your card.",
         allow_abbrev=False,
         add_help=False,
     )

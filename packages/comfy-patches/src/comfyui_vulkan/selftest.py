@@ -10,11 +10,14 @@ from pathlib import Path
 
 import torch
 
+import qlinear_op
 import vk_runtime
 from comfyui_vulkan import trials
 from comfyui_vulkan.trials import KINDS, Kind, Trial
 from comfyui_vulkan.vulkan import vk
+from vk_runtime.backend import devices
 from vk_runtime.driver import cache
+from vk_runtime.kernels.core import tuned
 
 # Of the largest element. Two roundings of the result's type, which a miscompiled kernel misses by far.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -51,7 +54,7 @@ def enforce(found: Mapping[str, Verdict], index: int) -> None:
 
 def verdicts(index: int, *, fresh: bool, timed: bool) -> dict[str, Verdict]:
     """Tests `vk:index`, or recalls the last timed results unless `fresh`. What failed is switched off."""
-    entry = _cache_entry(vk.get_device_properties(index))
+    entry = _cache_entry(index)
     if not fresh and (stored := cache.read(entry)):
         found = {name: Verdict(**fields) for name, fields in json.loads(stored).items()}
     else:
@@ -69,8 +72,9 @@ def verdicts(index: int, *, fresh: bool, timed: bool) -> dict[str, Verdict]:
 def _examine(name: str, kind: Kind, device: torch.device, earlier: dict[str, Verdict], timed: bool) -> Verdict:
     adapter = vk.get_device_properties(device)
     verdict = Verdict()
-    # A software driver takes seconds over the typical sizes.
-    checks = [*kind.edges, kind.typical] if timed or adapter.kind != "cpu" else kind.edges
+    checks = [*kind.edges, kind.typical, *kind.variants]
+    if adapter.kind == "cpu":  # a software driver would take a minute over them all
+        checks = list(kind.edges)
 
     def first_fault() -> str | None:
         for trial in checks:
@@ -130,12 +134,13 @@ def _seconds(trial: Trial, dtype: torch.dtype, device: torch.device, wait: Calla
         calls *= 4
 
 
-def _cache_entry(adapter: vk_runtime.Adapter) -> str:
-    """Any change to the device, its driver, PyTorch, a kernel or a trial gives another name."""
-    facts = dataclasses.asdict(adapter) | {"total_memory": None, "torch": torch.__version__}
+def _cache_entry(index: int) -> str:
+    """Any change to the device, its driver, its tuning, PyTorch, a kernel or a trial gives another name."""
+    facts = dataclasses.asdict(vk.get_device_properties(index))
+    facts |= {"total_memory": None, "torch": torch.__version__, "tuned": tuned.recall(devices.gpu(index))}
     key = hashlib.sha256(json.dumps(facts, default=sorted).encode())
-    runtime = Path(vk_runtime.__file__).parent
-    sources = sorted(path for path in runtime.rglob("*") if path.suffix in (".py", ".comp", ".glsl"))
+    files = (path for package in (vk_runtime, qlinear_op) for path in Path(package.__path__[0]).rglob("*"))
+    sources = sorted(path for path in files if path.suffix in (".py", ".comp", ".glsl"))
     for source in (*sources, Path(__file__), Path(trials.__file__)):
         key.update(source.read_bytes())
     return f"self-tests/{key.hexdigest()[:32]}"

@@ -1,12 +1,15 @@
 """The computations that a GPU is tested and timed on, by kind of kernel."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
+import qlinear_op
 from comfyui_vulkan.kitchen.planners import Rope
+from qlinear_op import Packed
 from vk_runtime.backend.planning import planned
 
 ALL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -30,11 +33,15 @@ class Trial:
 
 @dataclass(frozen=True)
 class Kind:
-    """`edges` are small and ragged. `typical` has a model's sizes, so it gets a model's tiles, and is also timed."""
+    """`edges` are small and ragged. `typical` has a model's sizes, so it gets a model's tiles, and is also timed.
+
+    `variants` reach the other kernels of the kind that models use.
+    """
 
     edges: Sequence[Trial]
     typical: Trial
     uses_matrix_units: bool = False
+    variants: Sequence[Trial] = ()
 
 
 def _convolve(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -56,6 +63,28 @@ def _overflow(x: torch.Tensor) -> torch.Tensor:
 
 def _look_up(table: torch.Tensor) -> torch.Tensor:
     return F.embedding(torch.arange(len(table) - 1, -1, -3).to(table.device), table)
+
+
+def _by_fp8(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    stored = weight.to(torch.float8_e4m3fn)
+    return qlinear_op.linear(x, Packed(stored, "plain", len(stored), x.shape[-1]))
+
+
+_DECODED = ("plain", "int4", "nvfp4", "mxfp8", "Q8_0", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "Q6_K")
+
+
+def _by_packed(name: str, x: torch.Tensor) -> torch.Tensor:
+    """Random bytes. Without their bit 6, the scales among them are finite and below 2."""
+    form, rows, depth = qlinear_op.FORMATS[name], 128, x.shape[-1]
+    generator = torch.Generator().manual_seed(0)
+    data = torch.randint(256, (rows, depth // form.block * form.block_bytes), generator=generator).byte()
+    data = data & 0xBF if form.gguf or name == "mxfp8" else data.view(torch.int8)
+    scales = None
+    if form.tiled_scales:
+        one, dtype = (127, torch.float8_e8m0fnu) if name == "mxfp8" else (56, torch.float8_e4m3fn)
+        scales = torch.randint(one - 3, one + 3, (rows, depth // form.block), generator=generator).byte().view(dtype)
+    weight = Packed(data, name, rows, depth, torch.tensor([2.0**-8]), scales)
+    return qlinear_op.linear(x, qlinear_op.moved(weight, x.device))
 
 
 _fused_rope = planned(Rope(halves=False, in_place=False).one)
@@ -82,11 +111,29 @@ KINDS = {
         ],
         typical=Trial("2048x1280x640", F.linear, [(2048, 640), (1280, 640), (1280,)], SIXTEEN_BIT),
         uses_matrix_units=True,
+        variants=[
+            Trial("a text encoder's", F.linear, [(77, 3072), (768, 3072), (768,)], [torch.float32]),
+            Trial("batched", torch.matmul, [(3, 300, 512), (3, 512, 264)], FP16),
+        ],
+    ),
+    "low-bit": Kind(
+        edges=[Trial("fp8", _by_fp8, [(137, 128), (145, 128)], FP16)],
+        typical=Trial("1024x1280x640 in fp8", _by_fp8, [(1024, 640), (1280, 640)], SIXTEEN_BIT),
+        uses_matrix_units=True,
+        variants=[
+            Trial("one row in fp8", _by_fp8, [(1, 512), (145, 512)], [torch.float32]),
+            *(Trial(name, functools.partial(_by_packed, name), [(137, 512)], FP16) for name in _DECODED),
+        ],
     ),
     "convolution": Kind(
         edges=[Trial("ragged", _convolve, [(2, 32, 13, 9), (40, 32, 3, 3), (40,)])],
         typical=Trial("128 channels at 64x64", _convolve, [(2, 128, 64, 64), (128, 128, 3, 3), (128,)], SIXTEEN_BIT),
         uses_matrix_units=True,
+        variants=[
+            Trial("320 channels at 64x64", _convolve, [(1, 320, 64, 64), (320, 320, 3, 3), (320,)], FP16),
+            Trial("from a latent", _convolve, [(2, 4, 64, 64), (320, 4, 3, 3), (320,)], FP16),
+            Trial("video", F.conv3d, [(1, 96, 4, 18, 18), (96, 96, 3, 3, 3), (96,)], [torch.bfloat16]),
+        ],
     ),
     "attention": Kind(
         edges=[
@@ -97,6 +144,12 @@ KINDS = {
         ],
         typical=Trial("1024 tokens", attend, [(1, 10, 1024, 64)] * 3, FP16),
         uses_matrix_units=True,
+        variants=[
+            Trial("heads of 80", attend, [(1, 2, 256, 80)] * 3, FP16),
+            Trial("heads of 160", attend, [(1, 2, 256, 160)] * 3, FP16),
+            Trial("512 tokens with heads of 128", attend, [(1, 4, 512, 128)] * 3, [torch.bfloat16]),
+            Trial("one query", attend, [(1, 4, 1, 128), (1, 4, 300, 128), (1, 4, 300, 128)], [torch.float32]),
+        ],
     ),
     "norm": Kind(
         edges=[
