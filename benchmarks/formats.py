@@ -117,7 +117,7 @@ def main() -> None:
         if base and options.formats and name not in options.formats:
             continue
         copies = [qlinear_op.moved(on_cpu, "vk") for _ in range(COPIES)]
-        ways = [
+        ways: list[Callable[[Any], Any]] = [
             partial(qlinear_op.linear, source),
             partial(qlinear_op.linear, source, down=down, up=up),
             unpacked_first,

@@ -2,7 +2,6 @@
 
 import functools
 
-
 import pytest
 import torch
 
@@ -42,9 +41,10 @@ def load(folder, name):
     return model, comfy.sd.load_diffusion_model_state_dict(values, {"dtype": torch.float32, "load_device": CPU})
 
 
-def predict(model, vram=None):
+def predict(model, vram=None, hooks=None):
     """One call of the model. `vram` is the memory that it may gain, or give up if negative."""
     model.partially_load(model.load_device, 1e12 if vram is None else vram)
+    model.apply_hooks(hooks)
     place = model.load_device
     latent, text, pooled = (numbers(*shape).to(place) for shape in ((1, 16, 8, 8), (1, 16, 4096), (1, 768)))
     vk_runtime.statistics.take()
@@ -74,7 +74,7 @@ def runs_packed(folder, name, share):
 
 
 def adapter(kind):
-    """A file's tensors. The LoRA has a slice of the fused qkv weight, a change of bias and a rank that is not aligned."""
+    """A file's tensors. The LoRA has a slice of the fused qkv weight, a change of bias and an odd rank."""
     layer, parts = f"{BLOCK}.img_mlp.0", {}
     if kind in ("lora", "dora"):
         parts = {"lora_up.weight": (1024, 5), "lora_down.weight": (5, 256)}
@@ -127,6 +127,48 @@ def takes_an_adapter(folder, name, kinds):
     predict(patched)
     assert torch.equal(predict(model)[0], plain)
     model.detach()
+
+
+@torch.inference_mode()
+def takes_a_hook(folder, name):
+    import comfy.hooks
+
+    model, twin = load(folder, name)
+    model, hooks = adapted(model, "lora"), comfy.hooks.create_hook_lora(adapter("lora"), -0.3, 0)
+    without, expected = predict(model)[0], predict(adapted(twin, "lora", "lora"))[0]
+    model.register_all_hook_patches(hooks, comfy.hooks.create_target_dict(comfy.hooks.EnumWeightTarget.Model))
+    for _ in range(2):  # the second time, ComfyUI would use its cache
+        assert difference(predict(model, hooks=hooks)[0], expected) < 2e-5
+        assert torch.equal(predict(model)[0], without)
+    model.detach()
+
+
+@torch.inference_mode()
+def patches_a_convolution(folder, name):
+    """GGUF converters reshape such a weight into rows of 256. It is unpacked once, as the file is read."""
+    import comfy.model_patcher
+    import comfy.ops
+    from comfy.weight_adapter import LoRAAdapter
+
+    from comfyui_vulkan.lowbit.gguf_file import GGUFFile
+
+    weights = {"0.weight": numbers(32, 8, 3, 3)}
+    if name == "e4m3":
+        dtype, values = files.E4M3, (weights := {"0.weight": weights["0.weight"].to(files.E4M3)})
+    else:
+        dtype, values = (
+            torch.float32,
+            files.write_gguf(folder / "a.gguf", weights, [name], "sd1", packs=lambda *_: True),
+        )
+        weights, values = GGUFFile(folder / "a.gguf").tensors(), {"0.weight": values["0.weight"].half()}
+    network = torch.nn.Sequential(comfy.ops.manual_cast.Conv2d(8, 32, 3, bias=False, dtype=dtype))
+    network.load_state_dict(weights)
+    patcher, image = comfy.model_patcher.ModelPatcher(network, GPU, CPU), numbers(1, 8, 6, 6)
+    up, down = numbers(32, 2, 1, 1) / 4, numbers(2, 8, 3, 3) / 4
+    patcher.add_patches({"0.weight": LoRAAdapter(set(), (up, down, None, None, None, None))})
+    patcher.partially_load(GPU, 1e9)
+    merged = values["0.weight"].float() + (up.flatten(1) @ down.flatten(1)).view(32, 8, 3, 3)
+    assert difference(network(image.to(GPU)).cpu(), torch.nn.functional.conv2d(image, merged)) < 2e-6
 
 
 @torch.inference_mode()

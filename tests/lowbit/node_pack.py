@@ -14,7 +14,15 @@ from runtime.checks import seeded as numbers
 
 
 class Blocks(torch.Tensor):
-    shape = torch.Size([24, 512])
+    @property
+    def shape(self):
+        """The results of operators are of this class too, but have no shape of their own to report."""
+        return getattr(self, "unpacked_shape", self.size())
+
+    def to(self, *args, **kwargs):
+        moved = super().to(*args, **kwargs)
+        moved.unpacked_shape = getattr(self, "unpacked_shape", moved.size())
+        return moved
 
     def detach(self):
         return self
@@ -55,6 +63,7 @@ def unpacks_with_tensor_operators(name):
     expected = source @ torch.from_numpy(gguf.dequantize(data.numpy(), kind)).T
     with torch.inference_mode():
         layer.weight = torch.nn.Parameter(Blocks(data), requires_grad=False)
+        layer.weight.unpacked_shape = torch.Size([24, 512])
         patcher = comfy.model_patcher.ModelPatcher(torch.nn.Sequential(layer), GPU, CPU)
         for vram, place in ((1e9, GPU), (-1e9, CPU)):
             patcher.partially_load(GPU, vram)

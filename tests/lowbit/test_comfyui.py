@@ -48,6 +48,16 @@ def test_an_adapter_gives_one_result_wherever_the_layer_is_and_leaves_no_trace(c
     comfyui(diffusion.takes_an_adapter, tmp_path, name, kinds.split())
 
 
+@pytest.mark.parametrize("name", ["e4m3", "Q4_K"])
+def test_a_hook_adds_to_a_lora_and_leaves_no_trace(comfyui, tmp_path, name):
+    comfyui(diffusion.takes_a_hook, tmp_path, name)
+
+
+@pytest.mark.parametrize("name", ["e4m3", "Q8_0"])
+def test_a_lora_on_a_convolution(comfyui, tmp_path, name):
+    comfyui(diffusion.patches_a_convolution, tmp_path, name)
+
+
 def test_fp16_on_matrix_units(comfyui, tmp_path):
     comfyui(diffusion.computes_in_fp16, tmp_path, "int8 rows")
 

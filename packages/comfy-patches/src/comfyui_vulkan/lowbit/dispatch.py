@@ -19,7 +19,7 @@ def dispatch_packed(quant_ops: ModuleType, edit: Editor) -> None:
     dispatch = QuantizedTensor.__torch_dispatch__.__func__
 
     def __torch_dispatch__(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = None
+        operands: tuple[Any, Any, Any] | None = None
         if func is aten.linear.default:
             operands = (args[0], packed(args[1]), args[2] if len(args) > 2 else None)
         elif func in (aten.mm.default, aten.matmul.default):

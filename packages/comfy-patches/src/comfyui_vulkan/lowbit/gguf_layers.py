@@ -26,6 +26,8 @@ def keep_blocks(ops: ModuleType, edit: Editor) -> None:
 
         def set_weight(self: Any, weight: Tensor, return_weight: bool = False, **kwargs: Any) -> Tensor | None:
             """For callers that insist on merging a patch. The result is not packed."""
+            if kwargs.get("inplace_update") and not return_weight:
+                raise ValueError("A GGUF weight cannot be changed in place, as a model used as a hook would need.")
             weight = weight.to(self.weight.dtype)
             if return_weight:
                 return weight
@@ -40,7 +42,7 @@ def keep_blocks(ops: ModuleType, edit: Editor) -> None:
         original: Any, self: Any, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
         if isinstance(weight := state_dict.get(f"{prefix}weight"), FileTensor):
-            self.__class__ = packed_class(type(self))
+            self.__class__ = packed_class(self.__class__)
             self.requires_grad_(False)
             state_dict = state_dict | {f"{prefix}weight": weight.as_weight(self.weight.dtype)}
             local_metadata = local_metadata | {"assign_to_params_buffers": True}

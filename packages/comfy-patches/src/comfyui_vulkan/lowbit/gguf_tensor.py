@@ -45,7 +45,7 @@ class FileTensor(QuantizedTensor):
 
     @classmethod
     def of(cls, blocks: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> "FileTensor":
-        return cls(blocks, LAYOUT, GGUFLayout.Params(scale=None, orig_dtype=dtype, orig_shape=shape, format=name))  # type: ignore[call-arg]
+        return cls(blocks, LAYOUT, GGUFLayout.Params(scale=None, orig_dtype=dtype, orig_shape=shape, format=name))
 
     def rows(self, order: Tensor) -> "FileTensor":
         """The same rows in another order."""

@@ -30,7 +30,7 @@ def _bytes(contents: bytes) -> Tensor:
 
 
 def _sentencepiece(file: GGUFFile, tokens: list[str], unigram: bool) -> bytes:
-    model = proto.ModelProto()
+    model = proto.ModelProto()  # type: ignore[attr-defined]
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     trainer.model_type = trainer.UNIGRAM if unigram else trainer.BPE
     normalizer.add_dummy_prefix = file.get("tokenizer.ggml.add_space_prefix", True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import qlinear_op
-from comfyui_vulkan.lowbit import adapters
+from comfyui_vulkan.lowbit import side_product
 from comfyui_vulkan.lowbit.gguf_tensor import is_gguf
 from comfyui_vulkan.lowbit.weights import FP8, is_low_bit, packed
 from comfyui_vulkan.patches.device import is_vulkan
@@ -30,7 +30,7 @@ def linear(layer: Any, source: Tensor, bias: Tensor | None) -> Tensor | None:
     if torch.is_grad_enabled() and (source.requires_grad or stored.requires_grad):
         return None
     functions, device = layer.weight_function, source.device
-    factors = adapters.factors(functions, weight, source.dtype) if functions else ()
+    factors = side_product.factors(functions, weight, source.dtype) if functions else ()
     if factors is None and not is_low_bit(stored):
         return None
     if weight.data.device != device:

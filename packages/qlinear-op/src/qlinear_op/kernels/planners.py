@@ -77,8 +77,12 @@ def dequantize(plan: Plan, dtype: torch.dtype, *fields: Any) -> View:
         f"unpack {weight.rows}x{weight.depth} from {weight.format}",
         groups=-(-weight.rows * chunks // _THREADS),
         cost=BYTE_COST * out.count * (out.dtype.itemsize + b.loader.element_bytes),
-        arguments={"rows": weight.rows, "depth": weight.depth, "chunks": Divisor(chunks)}
-        | b.loader.named_arguments("b"),
+        arguments={
+            "rows": weight.rows,
+            "depth": weight.depth,
+            "chunks": Divisor(chunks),
+            **b.loader.named_arguments("b"),
+        },
         defines={"HALVES": Path(loader.__file__).with_name("halves.glsl")}
         | b.loader.named_defines("b")
         | multiplier.half_define(torch.float16),
