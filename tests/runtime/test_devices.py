@@ -37,7 +37,7 @@ def test_copies_between_devices(two):
 
 def test_the_fallback_returns_to_its_own_device(two, monkeypatch):
     monkeypatch.delenv("VKRT_STRICT")
-    assert torch.ones(2).to("vk:1").lgamma().device == torch.device("vk:1")
+    assert torch.ones(2).to("vk:1").digamma().device == torch.device("vk:1")
 
 
 def test_devices_do_not_mix(two):

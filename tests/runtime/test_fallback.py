@@ -18,20 +18,20 @@ def lenient(open_device):
 
 def test_the_answer_is_right_and_counted():
     x = seeded(4, 8)
-    result = torch.lgamma(x.to("vk").t())
-    assert result.device.type == "vk" and result.cpu().equal(torch.lgamma(x.t()))
-    assert list(vk_runtime.statistics.take()["cpu"].items()) == [("aten::lgamma.out: no kernel", 1)]
+    result = torch.digamma(x.to("vk").t())
+    assert result.device.type == "vk" and result.cpu().equal(torch.digamma(x.t()))
+    assert list(vk_runtime.statistics.take()["cpu"].items()) == [("aten::digamma.out: no kernel", 1)]
 
 
 def test_strict_forbids_it(monkeypatch):
     monkeypatch.setenv("VKRT_STRICT", "1")
-    with pytest.raises(NotImplementedError, match=r"lgamma.*no kernel"):
-        torch.ones(2).to("vk").lgamma()
+    with pytest.raises(NotImplementedError, match=r"digamma.*no kernel"):
+        torch.ones(2).to("vk").digamma()
 
 
 def test_writes_reach_views_and_outputs():
     def results(x):
-        x[1].lgamma_()
+        x[1].digamma_()
         values, places = torch.cummax(x, 1, out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64)))
         return x.cpu(), values.cpu(), places.cpu()
 
@@ -44,6 +44,15 @@ def test_a_number_in_place_of_a_tensor():
     torch.vk.disable("elementwise", "a test")
     assert (x.to("vk") * 2.5).cpu().equal(x * 2.5)
     assert vk_runtime.statistics.take()["cpu"] == {"aten::mul.Tensor: a test": 1}
+
+
+def test_a_kind_that_is_switched_off_is_not_decomposed():
+    torch.vk.disable("attention", "a test")
+    x = seeded(1, 2, 8, 8)
+    result = functional.scaled_dot_product_attention(*[x.to("vk")] * 3)
+    assert_close(result, functional.scaled_dot_product_attention(*[x.double()] * 3))
+    counts = vk_runtime.statistics.take()
+    assert counts["cpu"] == {"aten::scaled_dot_product_attention: a test": 1} and not counts["gpu"]
 
 
 def test_an_operator_of_another_library():

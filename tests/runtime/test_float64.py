@@ -72,6 +72,11 @@ def test_functions_are_right_to_the_last_places(name):
     )
 
 
+def test_log_gamma():
+    x = torch.cat([spread(0, 3), torch.arange(-5.0, 40, 0.25)])
+    torch.testing.assert_close(x.to("vk").lgamma().cpu(), x.lgamma(), rtol=1e-14, atol=2e-14, equal_nan=True)
+
+
 def test_sums_and_products():
     a, b = seeded(3, 40, 70, dtype=torch.float64), seeded(3, 70, 9, dtype=torch.float64)
     check(lambda a, b: (a @ b, a.sum(), a.mean(1), a.cumsum(2)), a, b, kind="reduction")

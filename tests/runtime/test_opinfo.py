@@ -131,10 +131,10 @@ def lenient_device():
 def test_samples_reach_the_kernels_and_the_fallback():
     vk_runtime.statistics.take()
     for op in OPERATORS:
-        if op.full_name in ("sin", "lgamma"):
+        if op.full_name in ("sin", "digamma"):
             test_samples(op, torch.float32)
     counts = vk_runtime.statistics.take()
-    assert "elementwise" in counts["gpu"] and all("lgamma" in entry for entry in counts["cpu"]) and counts["cpu"]
+    assert "elementwise" in counts["gpu"] and all("digamma" in entry for entry in counts["cpu"]) and counts["cpu"]
 
 
 @pytest.mark.parametrize(("op", "dtype"), list(cases()))

@@ -63,17 +63,21 @@ def test_barriers_stand_only_at_hazards(open_device, monkeypatch):
     ids=["product", "convolution", "attention"],
 )
 def test_a_long_kernel_is_split_for_the_watchdog(open_device, monkeypatch, function, shapes):
-    open_device(reports={"compute_units": 1}, VKRT_TIER="portable")
+    open_device(reports={"compute_units": 1}, VKRT_TIER="portable", VKRT_MEMORY_LIMIT="256M")
     commands, inputs = devices.gpu().device.commands, [seeded(*shape) for shape in shapes]
     steps = spy(monkeypatch, commands, "dispatch", lambda step, addresses: step)
-    check(function, *inputs, noise=2e-5)
+    whole = check(function, *inputs, noise=2e-5).cpu()
+    inputs = [tensor.to("vk") for tensor in inputs]
+    torch.vk.synchronize()
 
     # A GPU on which the longest of them takes half a second.
     monkeypatch.setattr(commands, "_learn", lambda batch: None)
     commands.seconds_per_cost = pace = 0.5 / max(step.cost for step in steps)
     seconds = spy(monkeypatch, vk, "vkQueueSubmit", lambda *_: commands._batch.cost - commands._batch.launches * 1e7)
-    check(function, *inputs, noise=2e-5)
+    split = function(*inputs)
+    torch.vk.synchronize()
     assert len(seconds) >= 5 and max(seconds) * pace <= 0.2
+    assert split.cpu().equal(whole)
 
 
 def test_the_pace_is_measured(open_device, monkeypatch):

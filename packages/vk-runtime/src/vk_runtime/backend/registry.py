@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.core.view import Unsupported
-from . import private
+from . import devices, private
 from .fallback import on_cpu
 from .planning import planned
 from .private import Operator
@@ -26,7 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def register(operator: Operator, function: Callable[..., Any]) -> None:
     """The function takes the schema's arguments, less trailing defaults.
 
-    Where it raises Unsupported, a composite operator is decomposed, and any other runs on the CPU.
+    Where it raises Unsupported, the operator runs on the CPU or, if it is a composite, is usually decomposed.
     """
     composite = private.is_composite(operator)
 
@@ -34,7 +34,7 @@ def register(operator: Operator, function: Callable[..., Any]) -> None:
         try:
             return function(*args, **kwargs)
         except Unsupported as refusal:
-            reason, decomposes = str(refusal), composite and not isinstance(refusal, Oversized)
+            reason, decomposes = str(refusal), composite and not _is_for_the_cpu(refusal)
         return private.decompose(operator, *args, **kwargs) if decomposes else on_cpu(operator, args, kwargs, reason)
 
     OPERATORS.add(operator)
@@ -42,6 +42,11 @@ def register(operator: Operator, function: Callable[..., Any]) -> None:
     if composite:
         with warnings.catch_warnings(action="ignore"):  # that it replaces PyTorch's own
             library.impl(operator, functools.partial(_differentiable, operator), "AutogradPrivateUse1")
+
+
+def _is_for_the_cpu(refusal: Unsupported) -> bool:
+    """The parts of a composite, such as attention's scores, can take far more memory than the CPU's kernel does."""
+    return isinstance(refusal, Oversized) or any(str(refusal) in gpu.disabled.values() for gpu in devices.opened())
 
 
 def _differentiable(operator: Operator, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,15 @@ _FLOOR_DIVIDE = (
     "self / other if other == 0 else q if q != 0 else copysign(0, self / other)"
 )
 _SIGMOID = "quick_divide(1, 1 + quick_exp(-self))"
+# Stirling's series, after a shift to above 10. Below one half, by reflection.
+_LOG_GAMMA = (
+    "a = 1 - self if self < 0.5 else self; z = a + 10 if a < 10 else a; r = 1 / (z * z); u = a * (a + 9);"
+    "shifted = u * (u + 8) * (u + 14) * (u + 18) * (u + 20) if a < 10 else 1;"
+    "tail = (1 - r * (1 - r * (2 - r * (1.5 - r * (2.1212121212 - r * 4.832168))) / 7) / 30) / (12 * z);"
+    "g = 0 if a == 1 or a == 2 else (z - 0.5) * log(z) - z + 0.9189385332046728 + tail - log(shifted);"
+    "off = self - round(self); pole = abs(self) == inf or (self <= 0 and off == 0);"
+    "inf if pole else g if self >= 0.5 else log(pi / abs(sin(pi * off))) - g"
+)
 
 ANY_NUMBER = {
     "add": "self + alpha * other",
@@ -103,6 +112,7 @@ REAL = ANY_NUMBER | {
     "angle": "pi if self < 0 else self * 0 if isnan(self) else 0",
     "erf": "erf(self)",
     "erfc": "erfc(self)",
+    "lgamma": _LOG_GAMMA,
     "sigmoid": _SIGMOID,
     "silu": f"self * {_SIGMOID}",
     "gelu none": "0.5 * self * erfc(self * -0.7071067811865476)",
@@ -119,6 +129,9 @@ REAL = ANY_NUMBER | {
     "hardshrink": "0 if abs(self) <= lambd else self",
     "softshrink": "self - lambd if self > lambd else self + lambd if self < -lambd else self * 0",
 }
+
+IN_DOUBLE = {"lgamma"}
+"""Rows whose terms cancel too much for fp32."""
 
 INTEGER = ANY_NUMBER | {
     "div trunc": "self / other",

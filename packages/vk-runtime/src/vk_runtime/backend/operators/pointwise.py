@@ -13,7 +13,7 @@ from ...kernels.core.plan import Number, Plan
 from ...kernels.core.storage import Arithmetic, storage
 from ...kernels.core.view import Unsupported, View, stride_order
 from ..private import Operator
-from .formulas import BOOLEAN, COMPLEX, INTEGER, REAL
+from .formulas import BOOLEAN, COMPLEX, IN_DOUBLE, INTEGER, REAL
 from .overloads import by_name, is_in_place, plans_each
 from .rehearsal import broadcast, miniature, rehearse, require, writable
 
@@ -86,6 +86,7 @@ def elementwise(operator: Operator, plan: Plan, *args: Any, **kwargs: Any) -> Vi
     if common.is_complex:
         return _complex(plan, name, out, common, given)
     arithmetic = Arithmetic.INT if common == torch.bool else storage(common).arithmetic
+    arithmetic = Arithmetic.DOUBLE if name in IN_DOUBLE else arithmetic
     key = " ".join([name, *(value for value in given.values() if isinstance(value, str))])
     if key not in _rows(common) or "decimals" in given:
         raise Unsupported(f"no kernel for {common}")
