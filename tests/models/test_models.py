@@ -35,7 +35,7 @@ SAMPLERS = """
 TRANSFORMER = {"linear", "attention", "norm"}
 ROTARY = TRANSFORMER | {"rope"}
 UNET = TRANSFORMER | {"convolution"}
-CONVOLUTIONAL = {"convolution"}
+VAE = {"convolution", "norm"}
 
 
 class Case(NamedTuple):
@@ -62,16 +62,16 @@ CASES = [
     *(Case(("text:encode", name), TRANSFORMER) for name in ("qwen3", "qwen2.5-vl", "qwen3-vl", "gemma2", "gemma3")),
     Case(("text:see", "clip_vision_model", "gelu"), UNET),
     Case(("text:see", "siglip_vision_model", "gelu_pytorch_tanh"), UNET),
-    Case(("pixels:round_trip", "sd", 1, 32, 48), CONVOLUTIONAL),
-    Case(("pixels:round_trip", "flux2", 1, 32, 48), CONVOLUTIONAL),
-    Case(("pixels:round_trip", "wan", 5, 32, 48), CONVOLUTIONAL),
-    Case(("pixels:round_trip", "wan2.2", 5, 32, 48), CONVOLUTIONAL),
-    Case(("pixels:round_trip", "ltxv", 9, 64, 96), CONVOLUTIONAL),
-    Case(("pixels:tiled", "sd", 4, 6), CONVOLUTIONAL),
-    Case(("pixels:tiled", "wan", 3, 4, 6), CONVOLUTIONAL),
-    Case(("pixels:tiled", "wan2.2", 3, 2, 4), CONVOLUTIONAL),
-    Case(("pixels:tiled", "ltxv", 3, 2, 4), CONVOLUTIONAL),
-    Case(("pixels:upscale",), CONVOLUTIONAL),
+    Case(("pixels:round_trip", "sd", 1, 32, 48), VAE),
+    Case(("pixels:round_trip", "flux2", 1, 32, 48), VAE),
+    Case(("pixels:round_trip", "wan", 5, 32, 48), VAE),
+    Case(("pixels:round_trip", "wan2.2", 5, 32, 48), VAE),
+    Case(("pixels:round_trip", "ltxv", 9, 64, 96), VAE),
+    Case(("pixels:tiled", "sd", 4, 6), VAE),
+    Case(("pixels:tiled", "wan", 3, 4, 6), VAE),
+    Case(("pixels:tiled", "wan2.2", 3, 2, 4), VAE),
+    Case(("pixels:tiled", "ltxv", 3, 2, 4), VAE),
+    Case(("pixels:upscale",), {"convolution"}),
 ]
 
 

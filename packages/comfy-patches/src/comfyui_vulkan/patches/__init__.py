@@ -6,6 +6,7 @@ PATCHES = [
     Patch("startup:begin_on_the_cpu", "comfy.cli_args", on_cpu=True),
     Patch("startup:create_model_folders", "folder_paths", on_cpu=True, required=False),
     Patch("startup:add_model_tools", "nodes", on_cpu=True, required=False),
+    Patch("startup:shorten_collections", "nodes", required=False),
     Patch("startup:list_example_workflows", "app.custom_node_manager", on_cpu=True, required=False),
     Patch("cuda:disable_kitchen_backend", "comfy.quant_ops"),
     Patch("kitchen:add_backend", "comfy.quant_ops", required=False),

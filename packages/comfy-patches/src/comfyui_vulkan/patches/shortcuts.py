@@ -1,5 +1,6 @@
 """The same results from fewer operators, where a model's own code costs measurably more."""
 
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -7,8 +8,11 @@ import torch
 from torch import Tensor
 
 from comfyui_vulkan.kitchen import decoding
+from comfyui_vulkan.kitchen.channels import channel_norm
 from comfyui_vulkan.patching import Editor
 from vk_runtime.kernels.core.view import Unsupported
+
+_SHORTEST_VECTOR = 1e-12  # torch.nn.functional.normalize divides by no less
 
 
 def _can_fuse(x: Tensor) -> bool:
@@ -40,7 +44,7 @@ def decode_in_one_operator(llama: ModuleType, edit: Editor) -> None:
             keys, values, index = past_key_value
             start = max(0, index + 1 - sliding_window) if sliding_window else 0
             if index < keys.shape[2]:
-                try:
+                with suppress(Unsupported):
                     attended = decoding.attend(
                         self.q_proj(hidden_states),
                         self.k_proj(hidden_states),
@@ -52,8 +56,6 @@ def decode_in_one_operator(llama: ModuleType, edit: Editor) -> None:
                         norm(self.k_norm, keys.device),
                     )
                     return self.o_proj(attended), (keys, values, index + 1)
-                except Unsupported:
-                    pass
         return original(
             self, hidden_states, attention_mask, freqs_cis, optimized_attention, past_key_value, sliding_window
         )
@@ -69,3 +71,26 @@ def keep_krea_norms_narrow(krea: ModuleType, edit: Editor) -> None:
             return original(self, x)
         gain = self.scale.to(x.device, torch.float32) + 1.0
         return torch.nn.functional.rms_norm(x, x.shape[-1:], gain, self.eps)
+
+
+def fuse_wan_vae_norms(vae: ModuleType, edit: Editor) -> None:
+    """One pass for two, and no vector's length is rounded to 16 bits. Qwen-Image and Krea-2 use this VAE too."""
+    edit.expect(vae, "RMS_norm")
+
+    @edit.wrap(vae.RMS_norm)
+    def forward(original: Any, self: Any, x: Tensor) -> Tensor:
+        if _can_fuse(x) and self.channel_first and self.bias is None:
+            with suppress(Unsupported):
+                return channel_norm(x, self.gamma.to(x.device), _SHORTEST_VECTOR**2 / x.shape[1])
+        return original(self, x)
+
+
+def fuse_ltx_vae_norms(pixel_norm: ModuleType, edit: Editor) -> None:
+    edit.expect(pixel_norm, "PixelNorm")
+
+    @edit.wrap(pixel_norm.PixelNorm)
+    def forward(original: Any, self: Any, x: Tensor) -> Tensor:
+        if _can_fuse(x) and self.dim == 1:
+            with suppress(Unsupported):
+                return channel_norm(x, None, self.eps)
+        return original(self, x)
