@@ -73,6 +73,7 @@ def compile_here(card: str) -> int:
         labels.setdefault(step.shader, f"{name:8} {step.label}")
 
     device.queue.prepare = noting  # type: ignore[method-assign]
+    device.queue._record = lambda launch: None  # type: ignore[method-assign]  # the shim would never finish it
     failures = []
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         name = str(dtype).removeprefix("torch.")

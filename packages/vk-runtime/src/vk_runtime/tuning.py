@@ -4,8 +4,9 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -31,9 +32,12 @@ from .kernels.product.tiles import Pace, Problem
 _MOST_TILES = 6  # each costs a few pipelines at the first picture
 _LEAST_GAIN = 1.005
 _TOLERANCE = 2e-3  # of the largest result; two roundings to fp16
-_REPEATS = 4
+_BUSY_SECONDS = 1.0
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
 _WIDTHS = (16, 128, 320, 640, 768, 1280, 3072, 5120, 12288)
 _TYPICAL = [Problem(1, *sizes) for sizes in itertools.product((77, 512, 2048, 4352, 32768), _WIDTHS, _WIDTHS[2::2])]
+
+Choice = TypeVar("Choice", Tile, Block)
 
 
 @dataclass
@@ -72,80 +76,98 @@ class _Bench:
         self._gpu, self._tick = gpu, tick
         self._units = gpu.device.adapter.compute_units
         self._shrink = 16 if gpu.device.adapter.kind == "cpu" else 1
-        self._noise = _normal(1 << 20, dtype=torch.float32).to(gpu.torch_device)
-        self._floor = 0.0
-        self._floor = self._seconds(self._noise[:1].neg)
+        self._noise = torch.empty(0, device="cpu")
 
     def _filled(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Noise, in memory that it shares with others."""
         count = math.prod(shape)
-        return self._noise.to(dtype).repeat(-(-count // len(self._noise)))[:count].view(shape)
+        if self._noise.dtype != dtype or len(self._noise) < count:
+            self._noise = _normal(1 << 20, dtype=dtype).to(self._gpu.torch_device).repeat((count >> 19) + 1)
+        return self._noise[:count].view(shape)
 
-    def _seconds(self, run: Callable[..., Tensor], *arguments: object) -> float:
-        """The shortest of a few runs, less what timing an empty launch takes."""
-        times = []
-        for _ in range(_REPEATS):
+    def _seconds(self, runs: Sequence[Callable[[], Tensor]]) -> list[float]:
+        """Each is one launch. Its shortest time, less that of an empty one.
+
+        A GPU that has been waiting for the compiler runs at a fraction of its clock, and speeds up only under load. So
+        all take turns, without a pause, for long enough.
+        """
+        runs = [self._filled(1, dtype=self._noise.dtype).neg, *runs]
+        best, spent = [math.inf] * len(runs), 0.0
+        for rounds in itertools.count():
+            if rounds >= _FEWEST_ROUNDS and (spent > _BUSY_SECONDS / self._shrink or rounds > _MOST_ROUNDS):
+                break
             with profile(self._gpu.torch_device) as timed:
-                _kept = run(*arguments)
-            times.append(sum(row.seconds for row in timed.rows))
-        return max(min(times) - self._floor, min(times) / 4, 1e-9)
+                _empty = runs[0]()  # or it would be dropped
+                for run in runs[1:]:
+                    run()
+            best = [min(pair) for pair in zip(best, timed.steps.values(), strict=True)]
+            spent += sum(timed.steps.values())
+        return [max(time - best[0], time / 4, 1e-9) for time in best[1:]]
 
     def _right(
-        self, run: Callable[..., Tensor], inputs: list[Tensor], expected: Tensor, choices: list, outcome: Outcome
-    ) -> Iterator:
+        self,
+        run: Callable[..., Tensor],
+        inputs: list[Tensor],
+        expected: Tensor,
+        choices: list[Choice],
+        outcome: Outcome,
+    ) -> list[Choice]:
         """The choices that compile and give the expected result."""
         inputs = [tensor.to(self._gpu.torch_device) for tensor in inputs]
         with contextlib.suppress(VulkanError):  # compiles them all at once; a failure shows again below
-            _kept = [run(*inputs, choice) for choice in choices]
+            for choice in choices:
+                run(*inputs, choice)
             self._gpu.device.synchronize()
         for choice in choices:
             try:
                 error = (run(*inputs, choice).cpu() - expected).abs().max() / expected.abs().max()
+                if not error <= _TOLERANCE:
+                    outcome.rejected[repr(choice)] = "it gave a wrong result"
             except DeviceLost:
                 raise
             except VulkanError as failure:
                 outcome.rejected[repr(choice)] = str(failure)
-            else:
-                if error <= _TOLERANCE:
-                    yield choice
-                else:
-                    outcome.rejected[repr(choice)] = "it gave a wrong result"
             self._tick()
+        return [choice for choice in choices if repr(choice) not in outcome.rejected]
 
-    def _pace(self, tile: Tile, dtype: torch.dtype) -> Pace:
-        """With `speed` in operations a second."""
+    def _paces(self, choices: list[Tile], dtype: torch.dtype) -> dict[Tile, Pace]:
+        """From a deep and a shallow product that fill the device, and a deep one with a workgroup for each unit."""
+        deep, shallow = 2048 // self._shrink, 256 // self._shrink
 
-        def seconds_each(crowd: int, depth: int) -> float:
-            groups = crowd * self._units
+        def crowd(tile: Tile) -> int:
+            return max(2, 12 * max(1, 16384 // (tile.rows * tile.columns)) // self._shrink)
+
+        def run(tile: Tile, groups: int, depth: int) -> Callable[[], Tensor]:
             across = max(size for size in range(1, math.isqrt(groups) + 1) if groups % size == 0)
             a = self._filled(groups // across * tile.rows, depth, dtype=dtype)
-            b = self._filled(across * tile.columns, depth, dtype=dtype)
-            return self._seconds(_multiply, a, b, tile) / crowd
+            return functools.partial(_multiply, a, self._filled(across * tile.columns, depth, dtype=dtype), tile)
 
-        area, deep, shallow = tile.rows * tile.columns, 2048 // self._shrink, 512 // self._shrink
-        crowd = 12 * max(1, 16384 // area) // self._shrink or 1
-        long, short = seconds_each(crowd, deep), seconds_each(crowd, shallow)
-        slope = max((long - short) / (deep - shallow), long / deep / 2)
-        return Pace(2 * area / slope, max(1.0, seconds_each(1, deep) / long), max(0.0, long / slope - deep))
+        cases = [(tile, *case) for tile in choices for case in ((crowd(tile), deep), (crowd(tile), shallow), (1, deep))]
+        times = self._seconds([run(tile, each * self._units, depth) for tile, each, depth in cases])
+        each = iter(time / case[1] for time, case in zip(times, cases, strict=True))
+        paces = {}
+        for tile, long, short, lone in zip(choices, each, each, each, strict=True):
+            slope = min(max((long - short) / (deep - shallow), long / deep / 2), long / deep)
+            paces[tile] = Pace(tile.rows * tile.columns / slope, max(1.0, lone / long), long / slope - deep)
+        best = max((pace.speed for pace in paces.values()), default=1.0)
+        return {tile: pace._replace(speed=pace.speed / best) for tile, pace in paces.items()}
 
     def product(self, engine: Engine, dtype: torch.dtype, choices: list[Tile]) -> Outcome:
         outcome = Outcome(tiles.subject(engine))
         a, b = _normal(301, 256, dtype=dtype), _normal(328, 256, dtype=dtype)
-        right = self._right(_multiply, [a, b], a.float() @ b.float().T, choices, outcome)
-        paces = {tile: self._pace(tile, dtype) for tile in right}
-        best = max((pace.speed for pace in paces.values()), default=1.0)
-        paces = {tile: pace._replace(speed=pace.speed / best) for tile, pace in paces.items()}
+        paces = self._paces(self._right(_multiply, [a, b], a.float() @ b.float().T, choices, outcome), dtype)
         outcome.timed = {repr(tile): list(pace) for tile, pace in paces.items()}
         outcome.kept = {repr(tile): list(paces[tile]) for tile in _fewest(paces, engine, self._units)}
         return outcome
 
     def attention(self, engine: Engine, dtype: torch.dtype, size: int, choices: list[Block]) -> Outcome:
         outcome = Outcome(blocks.subject(engine, size))
-        inputs = [_normal(2, rows, size, dtype=dtype) for rows in (150, 301, 302)]
-        inputs[2] = inputs[2][:, :301].contiguous()
+        inputs = [_normal(2, 150, size, dtype=dtype), *_normal(2, 2, 301, size, dtype=dtype)]
         expected = F.scaled_dot_product_attention(*(tensor.float() for tensor in inputs))
+        right = self._right(_attend, inputs, expected, choices, outcome)
         large = [self._filled(self._units, rows // self._shrink, size, dtype=dtype) for rows in (768, 2048, 2048)]
-        for block in self._right(_attend, inputs, expected, choices, outcome):
-            outcome.timed[repr(block)] = [self._seconds(_attend, *large, block)]
+        times = self._seconds([functools.partial(_attend, *large, block) for block in right])
+        outcome.timed = {repr(block): [time] for block, time in zip(right, times, strict=True)}
         outcome.kept = dict(sorted(outcome.timed.items(), key=lambda entry: entry[1])[:1])
         return outcome
 

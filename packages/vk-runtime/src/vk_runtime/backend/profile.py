@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..driver.launch import Step
 from . import devices
 
 
@@ -20,6 +21,8 @@ class Row(NamedTuple):
 class Profile:
     rows: list[Row] = field(default_factory=list)
     """The slowest first. Filled when the block ends."""
+    steps: dict[Step, float] = field(default_factory=dict)
+    """The seconds of each step, in the order of their first launches."""
 
     def table(self, most: int = 40) -> str:
         total = sum(row.seconds for row in self.rows)
@@ -51,5 +54,6 @@ def profile(device: devices.DeviceLike = None) -> Iterator[Profile]:
     grouped = defaultdict(list)
     for step, seconds in timings:
         grouped[step.label, step.kind].append(seconds)
+        result.steps[step] = result.steps.get(step, 0.0) + seconds
     rows = [Row(label, kind, len(times), sum(times)) for (label, kind), times in grouped.items()]
     result.rows = sorted(rows, key=lambda row: -row.seconds)

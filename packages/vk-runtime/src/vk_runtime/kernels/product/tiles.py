@@ -30,20 +30,23 @@ class Pace(NamedTuple):
     """Its start and its end, as so much more depth."""
 
 
-# Timed on an H100. Each device takes those that suit its registers and shared memory.
+# Fitted to an H200's times. Each device takes those that suit its registers and its shared memory.
 _PORTABLE = {
-    Tile(128, 64, 16, 16, 8): Pace(1.0, 1.6, 24),
-    Tile(64, 64, 16, 16, 8): Pace(0.94, 2.0, 24),
-    Tile(128, 16, 16, 32, 4): Pace(0.6, 2.5, 24),
+    Tile(128, 64, 16, 16, 8): Pace(1.0, 1.25, 8),
+    Tile(64, 64, 16, 16, 8): Pace(0.91, 1.4, 8),
+    Tile(32, 32, 16, 8, 8): Pace(0.69, 2.15, 8),
+    Tile(128, 16, 16, 32, 4): Pace(0.56, 1.85, 8),
 }
 _MATRIX = {
-    Tile(128, 128, 64, 2, 2): Pace(1.0, 1.5, 150),
-    Tile(128, 160, 64, 4, 2): Pace(0.84, 1.0, 200),
-    Tile(64, 160, 64, 2, 2): Pace(0.78, 1.5, 150),
-    Tile(128, 128, 64, 4, 2): Pace(0.78, 1.1, 200),
-    Tile(128, 128, 32, 4, 4): Pace(0.62, 1.1, 200),
-    Tile(64, 64, 64, 2, 2): Pace(0.6, 2.2, 100),
-    Tile(128, 16, 64, 4, 1): Pace(0.25, 2.5, 100),
+    Tile(128, 128, 64, 2, 2): Pace(1.0, 1.15, 80),
+    Tile(128, 96, 64, 2, 2): Pace(0.94, 1.3, 80),
+    Tile(128, 160, 64, 4, 2): Pace(0.87, 1.0, 65),
+    Tile(128, 128, 64, 4, 2): Pace(0.82, 1.0, 60),
+    Tile(256, 128, 32, 4, 4): Pace(0.79, 1.0, 45),
+    Tile(128, 128, 64, 4, 4): Pace(0.68, 1.0, 35),
+    Tile(64, 64, 64, 2, 2): Pace(0.61, 1.3, 15),
+    Tile(32, 64, 128, 2, 2): Pace(0.42, 1.3, 10),
+    Tile(128, 16, 64, 4, 1): Pace(0.33, 1.2, 25),
 }
 # What tuning tries as well.
 _MORE_PORTABLE = [
@@ -58,22 +61,18 @@ _MORE_PORTABLE = [
     Tile(64, 64, 32, 16, 8),
     Tile(64, 64, 16, 16, 16),
     Tile(32, 64, 32, 8, 16),
-    Tile(32, 32, 16, 8, 8),
 ]
 _MORE_MATRIX = [
     Tile(128, 128, 32, 2, 2),
     Tile(128, 128, 32, 4, 2),
-    Tile(128, 128, 64, 4, 4),
+    Tile(128, 128, 32, 4, 4),
     Tile(256, 128, 32, 4, 2),
-    Tile(256, 128, 32, 4, 4),
     Tile(256, 128, 32, 8, 4),
     Tile(128, 192, 64, 2, 4),
-    Tile(128, 96, 64, 2, 2),
+    Tile(64, 160, 64, 2, 2),
     Tile(128, 64, 64, 2, 2),
     Tile(128, 64, 32, 4, 2),
     Tile(64, 64, 32, 2, 2),
-    Tile(64, 64, 128, 2, 2),
-    Tile(32, 64, 128, 2, 2),
 ]
 # A software driver takes minutes to compile tiles as large as those.
 _SOFTWARE_PORTABLE = [Tile(64, 64, 16, 16, 16, rolled=True), Tile(32, 32, 8, 8, 8)]
