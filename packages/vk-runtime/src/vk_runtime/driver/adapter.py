@@ -64,7 +64,7 @@ class Adapter:
     push_bytes: int = 0
     shared_memory: int = 0
     compute_units: int = 0
-    sums_per_thread: int = 80
+    sums_per_thread: int = 64
     """How many leave a thread registers enough for the rest, and the device threads enough to hide its waits."""
     subgroup_size: int = 0
     matrix_subgroup_size: int = 0

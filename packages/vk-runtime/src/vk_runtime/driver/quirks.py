@@ -28,6 +28,11 @@ QUIRKS = [
         because="eight subgroups with 255 registers each still keep a multiprocessor busy",
     ),
     Quirk(
+        applies=lambda adapter: adapter.driver in ("radv", "amd", "amdvlk") and adapter.matrix_shape is not None,
+        sets={"sums_per_thread": 80},
+        because="RDNA3 and later hold several subgroups of 256 registers, where older cards hold one",
+    ),
+    Quirk(
         applies=lambda adapter: adapter.driver in ("intel", "anv"),
         sets={"sums_per_thread": 32},
         because="a subgroup of 32 has 64 registers for each thread",
