@@ -54,7 +54,7 @@ class Outcome:
 @planned
 def _multiply(plan: Plan, a: View, b: View, tile: Tile) -> View:
     out = plan.empty((a.shape[0], b.shape[0]), a.dtype)
-    product(plan, strided(a), strided(b), Problem(1, *out.shape, a.shape[1]), a.dtype, out, choice=(tile, 1))
+    product(plan, strided(a), strided(b), Problem(1, a.shape[0], *b.shape), a.dtype, out, choice=(tile, 1))
     return out
 
 
@@ -163,7 +163,7 @@ class _Bench:
     def attention(self, engine: Engine, dtype: torch.dtype, size: int, choices: list[Block]) -> Outcome:
         outcome = Outcome(blocks.subject(engine, size))
         inputs = [_normal(2, 150, size, dtype=dtype), *_normal(2, 2, 301, size, dtype=dtype)]
-        expected = F.scaled_dot_product_attention(*(tensor.float() for tensor in inputs))
+        expected = F.scaled_dot_product_attention(inputs[0].float(), inputs[1].float(), inputs[2].float())
         right = self._right(_attend, inputs, expected, choices, outcome)
         large = [self._filled(self._units, rows // self._shrink, size, dtype=dtype) for rows in (768, 2048, 2048)]
         times = self._seconds([functools.partial(_attend, *large, block) for block in right])

@@ -77,7 +77,7 @@ class _Call:
                     self._add_unusual(value, late_numbers)
                     continue
                 low = address & form.mask
-                key += (value.shape, value.stride(), value.dtype, form, low, block.nbytes)
+                key += (value.size(), value.stride(), value.dtype, form, low, block.nbytes)
                 self.tensors.append(value)
                 self.blocks.append(block)
                 self.offsets.append((address & OFFSET_MASK) - low)
@@ -88,7 +88,7 @@ class _Call:
         if is_ours(tensor):
             if tensor.numel() and is_oversized(tensor):
                 raise Oversized
-            self.key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            self.key += (tensor.size(), tensor.stride(), tensor.dtype, tensor.device)
             self.tensors.append(tensor)
             self.blocks.append(NOWHERE)
             self.offsets.append(0)
@@ -159,7 +159,7 @@ def _launch(entry: _Planned, call: _Call) -> Any:
 
 
 def _view(slot: int, tensor: Tensor, block: Block) -> View:
-    shape, strides, dtype = tuple(tensor.shape), tensor.stride(), tensor.dtype
+    shape, strides, dtype = tuple(tensor.size()), tensor.stride(), tensor.dtype
     if block is NOWHERE:
         return View(slot, dtype, shape, strides)
     offset = (tensor.data_ptr() & block.form.mask) // dtype.itemsize

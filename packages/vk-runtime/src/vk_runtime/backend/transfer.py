@@ -37,7 +37,7 @@ def _upload(target: Tensor, source: Tensor) -> None:
     """The two have one shape and dtype."""
     block = block_of(target)
     if not _is_transferable(target):
-        _upload(staged := tensors.empty(block.form.gpu, target.shape, target.dtype), source)
+        _upload(staged := tensors.empty(block.form.gpu, target.size(), target.dtype), source)
         _assign(target, staged)
         return
     tensors.note_write(target)
@@ -51,7 +51,7 @@ def _upload(target: Tensor, source: Tensor) -> None:
 def download(source: Tensor) -> Tensor:
     """A new CPU tensor, with the same strides if they have no gaps."""
     strides = source.stride() if is_dense(source) else torch.empty_like(source, device="meta").stride()
-    result = torch.empty_strided(source.shape, strides, dtype=source.dtype, device="cpu")
+    result = torch.empty_strided(source.size(), strides, dtype=source.dtype, device="cpu")
     private.copy_lazy_flags(source, result)
     if source.numel():
         if is_oversized(source):
@@ -63,10 +63,10 @@ def download(source: Tensor) -> Tensor:
                 source.nbytes > (storage := source.untyped_storage()).nbytes()
             ):  # elements repeat, and need cross only once
                 stored = download(source.as_strided((storage.nbytes() // source.itemsize,), (1,), 0))
-                spread = stored.as_strided(source.shape, source.stride(), source.storage_offset())
+                spread = stored.as_strided(source.size(), source.stride(), source.storage_offset())
                 private.without_lazy_flags(result).copy_(spread)
                 return result
-            source = _assign(tensors.empty(gpu, source.shape, source.dtype, strides), source)
+            source = _assign(tensors.empty(gpu, source.size(), source.dtype, strides), source)
         contents = _as_bytes(private.without_lazy_flags(result), source)
         with gpu.device.lock:
             offset = source.data_ptr() & OFFSET_MASK
@@ -79,7 +79,7 @@ def download(source: Tensor) -> Tensor:
 def upload(source: Tensor, device: torch.device) -> Tensor:
     """A new tensor on the device, with the same strides if they have no gaps."""
     strides = torch.empty_like(source, device="meta").stride()
-    return copy(tensors.empty(devices.gpu(device), source.shape, source.dtype, strides), source)
+    return copy(tensors.empty(devices.gpu(device), source.size(), source.dtype, strides), source)
 
 
 def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -88,11 +88,11 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         source = torch.tensor(source, dtype=target.dtype, device="cpu")
     if not is_ours(target):
         return target.copy_(download(source))
-    if target.shape != source.shape:
-        source = source.expand(target.shape)
+    if target.size() != source.size():
+        source = source.expand(target.size())
     if not target.numel():
         return target
-    if any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)):
+    if any(size > 1 and not stride for size, stride in zip(target.size(), target.stride(), strict=True)):
         raise RuntimeError("unsupported operation: more than one element of the written-to tensor refers to one place.")
     if is_oversized(target):
         tensors.note_write(target)

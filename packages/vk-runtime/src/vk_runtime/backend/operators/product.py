@@ -21,7 +21,7 @@ def linear(plan: Plan, source: View, weight: View, bias: View | None = None) -> 
         raise Unsupported("invalid arguments")
     out = plan.empty((*source.shape[:-1], weight.shape[0]), source.dtype)
     problem = Problem(1, math.prod(source.shape[:-1]), *weight.shape)
-    _by_rows(plan, source, weight, problem, out, bias and formula("sum + bias", sum=Result(), bias=bias))
+    _by_rows(plan, source, weight, problem, out, formula("sum + bias", sum=Result(), bias=bias) if bias else None)
     return out
 
 

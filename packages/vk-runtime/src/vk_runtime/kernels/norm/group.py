@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ..core.arguments import Divisor, Read, Write
+from ..core.arguments import Argument, Divisor, Read, Write
 from ..core.expression import formula
 from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
@@ -25,7 +25,7 @@ def group_norm(plan: Plan, image: View, groups: int, weight: View, bias: View, e
     wanted = -(-8 * plan.adapter.compute_units // (batch * strips))
     slab_positions = min(-(-positions // (wanted * turn)), 64) * turn
     slabs = -(-positions // slab_positions)
-    extent = {"slabs": Divisor(slabs), "slab_positions": slab_positions, "positions": positions}
+    extent: dict[str, Argument] = {"slabs": Divisor(slabs), "slab_positions": slab_positions, "positions": positions}
 
     moments = plan.empty((batch, channels, slabs), torch.complex64)
     source = Read(image.permute(channels_last_order(image.rank)))
@@ -36,8 +36,13 @@ def group_norm(plan: Plan, image: View, groups: int, weight: View, bias: View, e
             f"group norm moments {batch}x{channels}x{positions}",
             groups=batch * slabs * strips,
             cost=BYTE_COST * image.count * image.dtype.itemsize,
-            arguments={"source": source, "moments": Write(moments), "strips": Divisor(strips), "channels": channels}
-            | extent,
+            arguments={
+                "source": source,
+                "moments": Write(moments),
+                "strips": Divisor(strips),
+                "channels": channels,
+                **extent,
+            },
             defines={"ACROSS": _ACROSS},
             threads=_THREADS,
             width=width,

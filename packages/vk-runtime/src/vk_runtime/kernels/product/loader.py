@@ -73,7 +73,7 @@ def lined_up(plan: Plan, view: View, uses: int, *, transposed: bool = False) -> 
     if transposed:
         if view.whole and view.contiguous and view.shape[-2] % CHUNK == 0 and view.shape[-1] > 1:
             # It may be a weight, so it stays that way.
-            raise Rearrange(view.slot, Transposition(*view.shape[-2:], view.dtype.itemsize))
+            raise Rearrange(view.slot, Transposition(view.shape[-2], view.shape[-1], view.dtype.itemsize))
         view = view.move(-2, -1)
     if is_aligned(view) or view.shape[-1] % CHUNK or uses < _WORTH_A_COPY:
         return view

@@ -98,9 +98,10 @@ def subject(engine: Engine) -> str:
 def paces(plan: Plan, engine: Engine) -> dict[Tile, Pace]:
     """The tiles in use: those that tuning kept, or else the defaults."""
     adapter = plan.adapter
-    kept = tuned.recall(plan.target).get(subject(engine), {})
-    if found := {tile: Pace(*kept[repr(tile)]) for tile in kept and candidates(adapter, engine) if repr(tile) in kept}:
-        return found
+    if kept := tuned.recall(plan.target).get(subject(engine)):
+        found = {tile: Pace(*kept[repr(tile)]) for tile in candidates(adapter, engine) if repr(tile) in kept}
+        if found:
+            return found
     if adapter.kind == "cpu":
         return {candidates(adapter, engine)[0]: Pace(1, 1, 0)}
     defaults = _MATRIX if engine is Engine.MATRIX else _PORTABLE

@@ -109,7 +109,7 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
         source, taps = Read(weight.permute(last).narrow(0, left, width)), part(1, width, depth)
         _transform(plan, "taps", width * depth, {"filters": source, "channels": Divisor(channels)}, taps)
         target = out.permute(last).narrow(-1, left, width)
-        value = bias and formula("sum + bias", sum=Result(), bias=bias.narrow(0, left, width))
+        value = formula("sum + bias", sum=Result(), bias=bias.narrow(0, left, width)) if bias else None
         for top in range(0, tiles, rows):
             height = min(rows, tiles - top)
             inputs, products = part(0, height, depth), part(2, height, width)
