@@ -7,6 +7,7 @@ is timed after its imports.
 """
 
 import argparse
+import importlib
 import multiprocessing
 import os
 import re
@@ -17,7 +18,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import sd_mecha
 import torch
 from safetensors.torch import save_file
 from unifiedefficientloader import IncrementalSafetensorsWriter
@@ -32,6 +32,8 @@ DIFFUSION = "model.diffusion_model."
 
 
 def sdxl_shapes() -> Shapes:
+    import sd_mecha  # slow, and every run imports this file anew
+
     keys = sd_mecha.extensions.model_configs.resolve("sdxl-sgm").keys()
     return {key: tuple(spec.shape) for key, spec in keys.items() if spec.shape is not None and not spec.optional}
 
@@ -72,6 +74,8 @@ class Cost(NamedTuple):
 
 
 def _measured(work: Work, output: Path) -> Cost:
+    if getattr(work, "func", None) is mecha:
+        importlib.import_module("sd_mecha")
     imports, start, cpu = _status("VmRSS"), time.perf_counter(), time.process_time()
     work(output)
     with output.open("rb") as file:  # modelutils waits for the disk, so the others must too
@@ -96,6 +100,8 @@ def plain_copy(a: Path, b: Path, output: Path) -> None:
 
 
 def mecha(a: Path, b: Path, output: Path) -> None:
+    import sd_mecha
+
     sd_mecha.merge(sd_mecha.weighted_sum(sd_mecha.model(a), sd_mecha.model(b), alpha=0.3), output=output)
 
 
