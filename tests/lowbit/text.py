@@ -249,8 +249,8 @@ def refuses_the_wrong_file(folder):
     for path, message in [
         (written("t5"), "is a text encoder"),
         (written("flux"), "no diffusion model"),
-        (str(folder / "page.gguf"), "page.gguf is not a whole GGUF file"),
-        *[(written(f"cut{keep}", keep), "not a whole GGUF file") for keep in (0, 10, 50, 90, -100)],
+        (str(folder / "page.gguf"), "page.gguf cannot be read as a GGUF file: it does not begin"),
+        *[(written(f"cut{keep}", keep), "cut short" if keep else "empty file") for keep in (0, 10, 50, 90, -100)],
     ]:
         with pytest.raises(ValueError, match=message):
             load_diffusion_model(path)
