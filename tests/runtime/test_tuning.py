@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import vk_runtime
-from runtime.checks import check, seeded
+from runtime.checks import assert_close, check, seeded
 from vk_runtime import tuning
+from vk_runtime.kernels.attention.blocks import MatrixBlock, PortableBlock
 from vk_runtime.kernels.product import tiles
 from vk_runtime.kernels.product.multiplier import Engine, Tile
 from vk_runtime.kernels.product.tiles import Pace, Problem
@@ -39,3 +40,19 @@ def test_large_tiles_serve_large_products_and_a_deep_small_one_is_split(problem,
     paces = {Tile(128, 128, 16, 16, 16): Pace(1.0, 1.5, 30), Tile(64, 64, 16, 16, 8): Pace(0.8, 2.0, 30)}
     _, tile, parts = tiles.choose(problem, paces, Engine.PLAIN, units=36)
     assert (tile.rows, parts > 1) == (rows, split)
+
+
+@pytest.mark.parametrize(
+    ("tier", "tile", "block"),
+    [
+        ("matrix", Tile(32, 32, 16, 2, 2), MatrixBlock(32, 16, 2)),
+        ("portable", Tile(64, 64, 16, 8, 8), PortableBlock(Tile(64, 64, 16, 8, 8, rolled=True))),
+    ],
+)
+def test_several_runs_of_sums_to_a_thread_as_on_real_cards(open_device, tier, tile, block):
+    open_device(VKRT_TIER=tier)
+    a, b = seeded(70, 40, dtype=torch.float16), seeded(72, 40, dtype=torch.float16)
+    assert_close(tuning._multiply(a.to("vk"), b.to("vk"), tile), a.double() @ b.double().T)
+    inputs = [seeded(2, 75, 16, dtype=torch.float16, seed=seed) for seed in range(3)]
+    expected = F.scaled_dot_product_attention(*(tensor.double() for tensor in inputs))
+    assert_close(tuning._attend(*(tensor.to("vk") for tensor in inputs), block), expected, noise=2**-11)

@@ -13,7 +13,8 @@
 const float HEADROOM = 8.0;
 const uint SUBGROUPS = THREADS / SUBGROUP_SIZE, OWN_ROWS = ROWS / SUBGROUPS / MATRIX_ROWS;
 const uint KEY_TILES = KEYS / MATRIX_SIDE, SIDE_QUADS = MATRIX_SIDE / 8;
-const uint DEPTH_TILES = (DEPTH + MATRIX_SIDE - 1) / MATRIX_SIDE, VALUE_TILES = (VALUES + MATRIX_SIDE - 1) / MATRIX_SIDE;
+const uint DEPTH_TILES = (DEPTH + MATRIX_SIDE - 1) / MATRIX_SIDE;
+const uint VALUE_TILES = (VALUES + MATRIX_SIDE - 1) / MATRIX_SIDE;
 const uint K_CHUNKS = DEPTH_TILES * SIDE_QUADS, V_CHUNKS = VALUE_TILES * SIDE_QUADS;
 const uint K_PITCH = K_CHUNKS + 1, V_PITCH = V_CHUNKS + 1, V_START = KEYS * K_PITCH;
 const uint K_LOADS = (KEYS * K_CHUNKS + THREADS - 1) / THREADS, V_LOADS = (KEYS * V_CHUNKS + THREADS - 1) / THREADS;
@@ -49,18 +50,21 @@ void load_queries() {
             uvec4 halves = q_halves(q_fetch(source, min(chunk * 8, DEPTH - 8)));
             tiles[row * K_PITCH + chunk] = chunk * 8 < DEPTH ? halves : uvec4(0))
         barrier();
-        UNROLLED(d, DEPTH_TILES) coopMatLoad(queries[i][d], tiles, own_top(0) * K_PITCH + d * SIDE_QUADS, K_PITCH, BY_ROWS);
+        uint start = own_top(0) * K_PITCH;
+        UNROLLED(d, DEPTH_TILES) coopMatLoad(queries[i][d], tiles, start + d * SIDE_QUADS, K_PITCH, BY_ROWS);
         barrier();
     }
 }
 
 // Keys past the end repeat the last, and get no weight.
 void fetch_keys(uint first) {
-    EACH_CHUNK(i, KEYS, K_CHUNKS, k_chunks[i] = k_fetch(k_row(head, min(first + row, args.keys - 1)), min(chunk * 8, DEPTH - 8)))
+    EACH_CHUNK(i, KEYS, K_CHUNKS,
+        k_chunks[i] = k_fetch(k_row(head, min(first + row, args.keys - 1)), min(chunk * 8, DEPTH - 8)))
 }
 
 void fetch_values(uint first) {
-    EACH_CHUNK(i, KEYS, V_CHUNKS, v_chunks[i] = v_fetch(v_row(head, min(first + row, args.keys - 1)), min(chunk * 8, VALUES - 8)))
+    EACH_CHUNK(i, KEYS, V_CHUNKS,
+        v_chunks[i] = v_fetch(v_row(head, min(first + row, args.keys - 1)), min(chunk * 8, VALUES - 8)))
 }
 
 void stash_keys() {
@@ -92,7 +96,8 @@ void raise_peaks(uint i, Sum highest) {
     subgroupBarrier();
     if (gl_SubgroupInvocationID < MATRIX_ROWS) {
         vec4 most = vec4(-INFINITY);
-        UNROLLED(quad, MATRIX_SIDE / 4) most = max(most, uintBitsToFloat(tiles[scratch + gl_SubgroupInvocationID * STRIP_PITCH + quad]));
+        uint row = scratch + gl_SubgroupInvocationID * STRIP_PITCH;
+        UNROLLED(quad, MATRIX_SIDE / 4) most = max(most, uintBitsToFloat(tiles[row + quad]));
         row_peaks[gl_SubgroupID][gl_SubgroupInvocationID] = max(max(most.x, most.y), max(most.z, most.w));
     }
     subgroupBarrier();

@@ -19,8 +19,10 @@ v_Chunk v_chunks[(SLICE * V_CHUNKS + THREADS - 1) / THREADS][PACKED];
 float outputs[OWN_ROWS][OWN_VALUES], peaks[OWN_ROWS], totals[OWN_ROWS];
 
 void fetch_operands(uint first, uint k) {
-    EACH_CHUNK(i, ROWS, CHUNKS, q_chunks[i] = q_fetch(q_row(head, min(top + row, args.queries - 1)), min(k + chunk * 8, HEAD - 8)))
-    EACH_CHUNK(i, COLUMNS, CHUNKS, k_chunks[i] = k_fetch(k_row(head, min(first + row, args.keys - 1)), min(k + chunk * 8, HEAD - 8)))
+    EACH_CHUNK(i, ROWS, CHUNKS,
+        q_chunks[i] = q_fetch(q_row(head, min(top + row, args.queries - 1)), min(k + chunk * 8, HEAD - 8)))
+    EACH_CHUNK(i, COLUMNS, CHUNKS,
+        k_chunks[i] = k_fetch(k_row(head, min(first + row, args.keys - 1)), min(k + chunk * 8, HEAD - 8)))
 }
 
 void stash_operands(uint k) {
@@ -103,7 +105,9 @@ void join_across(inout float values[OWN_ROWS], bool sum) {
 
 void weigh(uint first) {
     if (needs_masking(first, COLUMNS)) {
-        UNROLLED(i, OWN_ROWS) UNROLLED(j, OWN_COLUMNS) sums[i][j] = masked(sums[i][j], top + row_of(i), first + column_of(j));
+        UNROLLED(i, OWN_ROWS) UNROLLED(j, OWN_COLUMNS) {
+            sums[i][j] = masked(sums[i][j], top + row_of(i), first + column_of(j));
+        }
     }
     float highest[OWN_ROWS] = peaks;
     UNROLLED(i, OWN_ROWS) UNROLLED(j, OWN_COLUMNS) highest[i] = max(highest[i], sums[i][j]);
@@ -153,6 +157,7 @@ void main() {
         uint column = (run * ACROSS + across) * WIDTH;
         float values[WIDTH];
         UNROLLED(lane, WIDTH) values[lane] = normalised(outputs[i][run * WIDTH + lane], totals[i]);
-        if (top + row_of(i) < args.queries && column < VALUES) emit(output_corner() + row_of(i) * pitch + column, values);
+        uint row = row_of(i);
+        if (top + row < args.queries && column < VALUES) emit(output_corner() + row * pitch + column, values);
     }
 }

@@ -80,7 +80,9 @@ void store_adjacent(uint64_t address, uint size, uvec2 bits[WIDTH]) {
         UNROLLED(lane, WIDTH) values[lane] = decode_##dtype(bits[lane]); \
     }
 #define DECLARE_WRITE(name, size, access, dtype, Value) \
-    void write_##name##_at(uint offset, Value value) { store_element(args.name, offset, size, encode_##dtype(value)); } \
+    void write_##name##_at(uint offset, Value value) { \
+        store_element(args.name, offset, size, encode_##dtype(value)); \
+    } \
     void write_##name(uint position, Value value) { write_##name##_at(locate(args.name##_index, position), value); }
 
 // The host raises IndexError at its next read.

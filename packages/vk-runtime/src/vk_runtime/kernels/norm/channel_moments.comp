@@ -17,7 +17,10 @@ void main() {
     UNROLLED(e, WIDTH) sums[e] = vec2(0.0);
     for (uint position = thread / ACROSS; position < count; position += 4 * DOWN) {
         float x[4][WIDTH];
-        UNROLLED(i, 4) read_source(start + (position + i * DOWN < count ? position + i * DOWN : 0) * args.channels, x[i]);
+        UNROLLED(i, 4) {
+            uint own = position + i * DOWN;
+            read_source(start + (own < count ? own : 0) * args.channels, x[i]);
+        }
         UNROLLED(i, 4) UNROLLED(e, WIDTH) {
             float deviation = x[i][e] - pivot[e];
             sums[e] += vec2(deviation, deviation * deviation);

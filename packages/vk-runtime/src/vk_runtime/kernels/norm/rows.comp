@@ -17,7 +17,8 @@ float held[HELD][WIDTH];
     if (column < args.row_length) { float x[WIDTH] = held[i]; action } \
 }
 #else
-#define EACH_RUN(action) for (uint column = thread % LANES * WIDTH; column < args.row_length; column += LANES * WIDTH) { \
+#define EACH_RUN(action) \
+for (uint column = thread % LANES * WIDTH; column < args.row_length; column += LANES * WIDTH) { \
     float x[WIDTH]; \
     read_source(start + column, x); \
     action \

@@ -26,7 +26,9 @@ shared uvec4 tiles[SHARED_QUADS];
 const uint STRIP_COLUMNS = STRIP_TILES * MATRIX_SIDE, STRIP_PITCH = STRIP_COLUMNS / 4 + 1;
 const uint STRIP_QUADS = MATRIX_ROWS * STRIP_PITCH;
 
-void emit_strip(Sum strip[STRIP_TILES], uint scratch, uint corner, uint top, uint left, uint rows, uint columns, uint pitch) {
+void emit_strip(
+    Sum strip[STRIP_TILES], uint scratch, uint corner, uint top, uint left, uint rows, uint columns, uint pitch
+) {
     const uint RUNS = STRIP_COLUMNS / WIDTH, ALL_RUNS = MATRIX_ROWS * RUNS;
     const uint TURNS = (ALL_RUNS + SUBGROUP_SIZE - 1) / SUBGROUP_SIZE, AT_ONCE = WIDTH == 1 ? 1 : TURNS;
     subgroupBarrier();
@@ -36,10 +38,12 @@ void emit_strip(Sum strip[STRIP_TILES], uint scratch, uint corner, uint top, uin
         Operands operands[AT_ONCE];
         UNROLLED(i, AT_ONCE) {
             uint run = (turn + i) * SUBGROUP_SIZE + gl_SubgroupInvocationID;
-            operands[i] = gather(corner + min(top + run / RUNS, rows - 1) * pitch + min(left + run % RUNS * WIDTH, columns - WIDTH));
+            uint row = min(top + run / RUNS, rows - 1), column = min(left + run % RUNS * WIDTH, columns - WIDTH);
+            operands[i] = gather(corner + row * pitch + column);
         }
         UNROLLED(i, AT_ONCE) {
-            uint run = (turn + i) * SUBGROUP_SIZE + gl_SubgroupInvocationID, row = run / RUNS, column = run % RUNS * WIDTH;
+            uint run = (turn + i) * SUBGROUP_SIZE + gl_SubgroupInvocationID;
+            uint row = run / RUNS, column = run % RUNS * WIDTH;
             if (run >= ALL_RUNS || top + row >= rows || left + column >= columns) continue;
             float values[WIDTH];
             uvec4 quad;

@@ -22,11 +22,12 @@ void clear_sums() { UNROLLED(i, OWN_ROWS) UNROLLED(j, OWN_COLUMNS) sums[i][j] = 
 void multiply() {
     uint a_first = own_top * PITCH, b_first = A_QUADS + own_left * PITCH;
     UNROLLED(k, DEPTH / MATRIX_SIDE) {
+        uint step = k * MATRIX_SIDE / 8;
         Left a[OWN_ROWS];
-        UNROLLED(i, OWN_ROWS) coopMatLoad(a[i], tiles, a_first + i * MATRIX_ROWS * PITCH + k * MATRIX_SIDE / 8, PITCH, BY_ROWS);
+        UNROLLED(i, OWN_ROWS) coopMatLoad(a[i], tiles, a_first + i * MATRIX_ROWS * PITCH + step, PITCH, BY_ROWS);
         UNROLLED(j, OWN_COLUMNS) {
             Right b;
-            coopMatLoad(b, tiles, b_first + j * MATRIX_SIDE * PITCH + k * MATRIX_SIDE / 8, PITCH, BY_COLUMNS);
+            coopMatLoad(b, tiles, b_first + j * MATRIX_SIDE * PITCH + step, PITCH, BY_COLUMNS);
             UNROLLED(i, OWN_ROWS) sums[i][j] = coopMatMulAdd(a[i], b, sums[i][j]);
         }
     }

@@ -72,9 +72,9 @@ void multiply() {
 // `corner` is the tile's first position, and `rows` and `columns` are what remains of the output from there.
 void emit_sums(uint corner, uint rows, uint columns, uint pitch) {
     UNROLLED(run, OWN_ROWS / 4) UNROLLED(j, OWN_COLUMNS / WIDTH) {
-        uint column = column_of(j * WIDTH);
+        uint column = column_of(j * WIDTH), first = corner + min(column, columns - WIDTH);
         Operands operands[4];
-        UNROLLED(i, 4) operands[i] = gather(corner + min(row_of(run * 4 + i), rows - 1) * pitch + min(column, columns - WIDTH));
+        UNROLLED(i, 4) operands[i] = gather(first + min(row_of(run * 4 + i), rows - 1) * pitch);
         UNROLLED(i, 4) {
             uint row = row_of(run * 4 + i);
             float values[WIDTH];

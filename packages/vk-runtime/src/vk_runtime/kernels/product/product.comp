@@ -1,8 +1,8 @@
 // out[batch][row][column] = the sum over k of a[batch][row][k] * b[batch][column][k], in fp32.
 //
-// A workgroup computes one ROWS x COLUMNS tile, DEPTH at a time. Each step's chunks are fetched into registers while the
-// last step's are multiplied. Rows past an edge repeat the last row, and their results are dropped. Where the depth is
-// split, each part is emitted as a further batch.
+// A workgroup computes one ROWS x COLUMNS tile, DEPTH at a time. Each step's chunks are fetched into registers while
+// the last step's are multiplied. Rows past an edge repeat the last row, and their results are dropped. Where the depth
+// is split, each part is emitted as a further batch.
 
 #include MULTIPLIER
 #include "operands.glsl"
@@ -20,7 +20,8 @@ b_Row b_rows[B_LOADS];
 a_Chunk a_chunks[A_LOADS];
 b_Chunk b_chunks[B_LOADS];
 
-#define EACH_LOAD(i, loads, size) UNROLLED(i, loads) if ((i + 1) * ROWS_AT_ONCE <= size || own_row + i * ROWS_AT_ONCE < size)
+#define EACH_LOAD(i, loads, size) \
+    UNROLLED(i, loads) if ((i + 1) * ROWS_AT_ONCE <= size || own_row + i * ROWS_AT_ONCE < size)
 
 void fetch(uint k) {
     k += own_chunk * 8;

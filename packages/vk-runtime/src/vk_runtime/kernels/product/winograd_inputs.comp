@@ -15,7 +15,7 @@ void main() {
 
     Run patch_[6][6];
     UNROLLED(y, 6) UNROLLED(x, 6) {
-        bool inside = all(lessThan(uvec3(left + x, top + y, frame), uvec3(args.sizes[0], args.sizes[1], args.sizes[2])));
+        bool inside = left + x < args.sizes[0] && top + y < args.sizes[1] && frame < args.sizes[2];
         uint offset = inside ? corner + y * args.strides[1] + x * args.strides[0] + channel : 0;
         Run pair = UNPACK(load_bytes(element(args.image, offset, 2), 4).x);
         patch_[y][x] = inside ? pair : Run(0.0);

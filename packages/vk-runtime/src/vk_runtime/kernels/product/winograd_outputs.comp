@@ -17,5 +17,6 @@ void main() {
     uint left = peel(tile, args.tiles[0]) * 4, top = peel(tile, args.tiles[1]) * 4;
     uint width = args.sizes[0], height = args.sizes[1], corner = (tile * height + top) * width + left;
     BOTH_WAYS(transform_products, products, 6, 4,
-        if (top + y < height && left + x < width) emit_run((corner + y * width + x) * args.channels.value + channel, value))
+        uint pixel = corner + y * width + x;
+        if (top + y < height && left + x < width) emit_run(pixel * args.channels.value + channel, value))
 }
