@@ -18,6 +18,8 @@ from benchmarks import seeded
 
 MODEL_FORMATS = {"fp8": ("float8_e4m3fn", torch.float8_e4m3fn), "int8": ("int8_tensorwise", torch.int8)}
 CODES_PER_DEVIATION = 24
+ROUNDS = 3  # of which the best counts
+PROMPT = 256  # rows, as in a text encoder
 COPIES = 8  # of a weight, taken in turn, so that none stays in the GPU's cache
 
 
@@ -79,21 +81,10 @@ def samples(rows: int, depth: int, dtype: torch.dtype) -> dict[str, Any]:
     return made
 
 
-def _seconds(calls: list[Callable[[], Any]]) -> float:
-    """The mean time of a call on the GPU, in the best of three rounds."""
-    import vk_runtime
-
-    best = math.inf
-    for _ in range(4):  # the first compiles
-        with vk_runtime.profile() as profile:
-            kept = [call() for call in calls]
-        best = min(best, sum(row.seconds for row in profile.rows) / len(kept))
-    return best
-
-
 @torch.inference_mode()
 def main() -> None:
     import qlinear_op
+    import vk_runtime
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.formats", description=__doc__.splitlines()[0])
     parser.add_argument("formats", nargs="*", help="default: all")
@@ -103,36 +94,45 @@ def main() -> None:
     options = parser.parse_args()
     (tokens, rows, depth), dtype, vk = options.shape, getattr(torch, options.dtype), torch.get_device_module("vk")
     source = torch.randn(tokens, depth).to("vk", dtype)
-    down, up = torch.randn(options.rank, depth).to("vk", dtype), torch.randn(rows, options.rank).to("vk", dtype)
+    lora = torch.randn(options.rank, depth).to("vk", dtype), torch.randn(rows, options.rank).to("vk", dtype)
+    weights = samples(rows, depth, torch.bfloat16 if dtype.itemsize > 2 else dtype)
+    weights = {name: weights[name] for name in ["16-bit", *options.formats]} if options.formats else weights
+    stores = [weights["16-bit"].data.to("vk").view(torch.uint8).flatten() for _ in range(COPIES)]
 
-    def unpacked_first(weight: Any) -> torch.Tensor:
-        return torch.nn.functional.linear(source, qlinear_op.dequantize(weight, dtype))
+    cases: dict[tuple[str, str], list[Callable[[], Any]]] = {}
+    for name, weight in weights.items():
+        data, on_device = weight.data, qlinear_op.moved(weight._replace(data=stores[0]), "vk")
+        copies = [on_device._replace(data=store[: data.nbytes].view(data.dtype).view(data.shape)) for store in stores]
+        cases[name, "large"] = [partial(qlinear_op.linear, source, copies[0])]
+        cases[name, "LoRA"] = [partial(qlinear_op.linear, source, copies[0], None, *lora)]
+        cases[name, "prompt"] = [partial(qlinear_op.linear, source[:PROMPT], copy) for copy in copies[:2]]
+        cases[name, "one"] = [partial(qlinear_op.linear, source[:1], copy) for copy in copies]
+
+    # Cards lower their clocks while pipelines compile, so all that comes first.
+    for calls in cases.values():
+        results = [calls[0]()]
+    vk.synchronize()
+    began = time.perf_counter()
+    while time.perf_counter() < began + 1:
+        results = [cases["16-bit", "large"][0]() for _ in range(4)]
+        vk.synchronize()
+    gpu, host = dict.fromkeys(cases, math.inf), dict.fromkeys(cases, math.inf)
+    for key, calls in [*cases.items()] * ROUNDS:
+        with vk_runtime.profile() as profile:
+            began = time.perf_counter()
+            results = [call() for call in calls]
+            host[key] = min(host[key], (time.perf_counter() - began) / len(results))
+        gpu[key] = min(gpu[key], sum(row.seconds for row in profile.rows) / len(results))
 
     print(f"{vk.get_device_name()}, {vk.get_device_properties().tier} tier, {tokens}x{rows}x{depth} in {dtype}")
-    print(
-        f"{'':14}{'TFLOP/s':>8}{'x 16-bit':>10}{'with LoRA':>11}{'unpacked first':>16}{'1 row: GB/s':>13}{'host µs':>9}"
-    )
-    base = None
-    for name, on_cpu in samples(rows, depth, torch.bfloat16 if dtype.itemsize > 2 else dtype).items():
-        if base and options.formats and name not in options.formats:
-            continue
-        copies = [qlinear_op.moved(on_cpu, "vk") for _ in range(COPIES)]
-        ways: list[Callable[[Any], Any]] = [
-            partial(qlinear_op.linear, source),
-            partial(qlinear_op.linear, source, down=down, up=up),
-            unpacked_first,
-        ]
-        alone, adapted, staged = (_seconds([partial(way, weight) for weight in copies[:2]]) for way in ways)
-        base = base or alone
-        for_one_row: list[Callable[[], Any]] = [partial(qlinear_op.linear, source[:1], weight) for weight in copies]
-        speed = sum(part.nbytes for part in on_cpu if isinstance(part, torch.Tensor)) / _seconds(for_one_row)
-        began = time.perf_counter()
-        kept = [call() for call in for_one_row]
-        host = (time.perf_counter() - began) / len(kept)
+    print(f"{'':14} TFLOP/s  x 16-bit  with LoRA  {PROMPT} rows  1 row: µs    GB/s  host µs")
+    for name, weight in weights.items():
+        large, base, one = gpu[name, "large"], gpu["16-bit", "large"], gpu[name, "one"]
+        size = sum(part.nbytes for part in weight if isinstance(part, torch.Tensor))
         print(
-            f"{name:14}{2e-12 * tokens * rows * depth / alone:8.3g}{alone / base:10.2f}{adapted / base:11.2f}"
-            f"{staged / base:16.2f}{speed / 1e9:13.4g}{host * 1e6:9.0f}",
-            flush=True,
+            f"{name:14}{2e-12 * tokens * rows * depth / large:8.3g}{large / base:10.2f}{gpu[name, 'LoRA'] / base:11.2f}"
+            f"{gpu[name, 'prompt'] / gpu['16-bit', 'prompt']:10.2f}{one * 1e6:11.1f}{size / one / 1e9:8.4g}"
+            f"{host[name, 'one'] * 1e6:9.0f}"
         )
 
 

@@ -48,6 +48,13 @@ def test_one_row(device, name):
     check(name, 1, F32)
 
 
+@pytest.mark.parametrize(("name", "rows"), [("nvfp4", 520), ("w4a4", 520), ("Q4_K", 520), ("e4m3", 2050)])
+def test_many_rows_share_one_pass_of_decoding(tier, name, rows):
+    with vk_runtime.profile() as profile:
+        check(name, rows, F16, depth=256)
+    assert any(row.label.startswith("unpack") for row in profile.rows) == (name != "e4m3" or tier == "matrix")
+
+
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, torch.int8])
 def test_every_byte_reaches_the_multiplier_exactly(tier, dtype):
     data = finite(all_codes(40, 32), dtype)

@@ -23,6 +23,8 @@ from .loaders import decoder, fits_fp16
 KIND = "low-bit"
 _HERE = Path(__file__).parent
 _THREADS = 256
+_LARGEST_TEMPORARY = 256 << 20
+_USES_OF_BLOCKS, _USES_OF_BYTES = 512, 2048
 
 
 def linear(plan: Plan, source: View, bias: View | None, down: View | None, up: View | None, *fields: Any) -> View:
@@ -54,6 +56,9 @@ def linear(plan: Plan, source: View, bias: View | None, down: View | None, up: V
             data = bare.data if bare.format == "plain" else dequantize(plan, torch.bfloat16, *bare)
             data, column_units = rescale.in_fp16(plan, data, [1])
             weight, units = Packed(data, "plain", weight.rows, weight.depth), [row_units, column_units.move(1, 0)]
+    if _pays_to_unpack(plan, weight, source.dtype, problem.rows):
+        data = dequantize(plan, source.dtype, *weight._replace(scale=None, rotation=0))
+        weight, kind = Packed(data, "plain", weight.rows, weight.depth), "linear"
     b = decoder(plan, weight, source.dtype)
 
     value = _scaled(gain * b.gain, scale and _per_row(scale))
@@ -92,6 +97,15 @@ def dequantize(plan: Plan, dtype: torch.dtype, *fields: Any) -> View:
     scale = weight.scale
     plan.launch(kernel, out, _scaled(b.gain, scale and (scale if scale.rank == 2 else _per_row(scale).unsqueeze(1))))
     return _rotate(plan, out, weight.rotation, weight.rotation**-0.5, dtype) if weight.rotation else out
+
+
+def _pays_to_unpack(plan: Plan, weight: Packed[View], dtype: torch.dtype, uses: int) -> bool:
+    """Every row of tiles decodes the whole weight again. Past some number, one pass through a temporary is cheaper."""
+    if dtype.itemsize > 2 or weight.data.dtype.itemsize > 1 or 2 * weight.rows * weight.depth > _LARGEST_TEMPORARY:
+        return False
+    if weight.format != "plain":
+        return uses >= _USES_OF_BLOCKS
+    return uses >= _USES_OF_BYTES and multiplier.engine_for(plan, dtype, KIND) is multiplier.Engine.MATRIX
 
 
 def _weight(plan: Plan, fields: tuple[Any, ...]) -> Packed[View]:

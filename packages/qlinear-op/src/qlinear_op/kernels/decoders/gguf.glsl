@@ -20,21 +20,26 @@ uvec2 OWN(bits)(OWN(Eight) eight, uint first, uint count) {
     return OWN(bytes)(eight) >> first & 0x01010101u * ((1u << count) - 1);
 }
 
-// `at` is its first element's place in the block. A layout leaves alone what it does not need.
-struct OWN(Chunk) { uint at; uvec4 scales; OWN(Eight) low; OWN(Eight) high; };
+// A chunk starts `at` elements into one of its block's runs of 32. A layout leaves alone what it does not need.
+struct OWN(Chunk) { uint run; uint at; uvec4 scales; OWN(Eight) low; OWN(Eight) high; };
 struct OWN(Fields) { uvec2 codes; float zero; float scale; float offset; };
 
 #include b_LAYOUT
 
-OWN(Chunk) OWN(fetch)(OWN(Row) row, uint k) {
+// With a constant `at`, compilers share the scales and the addresses among the chunks of a run.
+OWN(Chunk) OWN(fetch_in_run)(OWN(Row) row, uint run, uint at) {
+    const uint RUNS = OWN(BLOCK) / 32;
     OWN(Chunk) chunk;
-    chunk.at = k % OWN(BLOCK);
-    OWN(load)(OWN(address)(row, k / OWN(BLOCK) * OWN(BLOCK_BYTES)), chunk.at, chunk);
+    chunk.run = run % RUNS;
+    chunk.at = at;
+    OWN(load)(OWN(address)(row, run / RUNS * OWN(BLOCK_BYTES)), chunk.run, at, chunk);
     return chunk;
 }
 
+OWN(Chunk) OWN(fetch)(OWN(Row) row, uint k) { return OWN(fetch_in_run)(row, k / 32, k % 32); }
+
 void OWN(decode)(OWN(Chunk) chunk, out float values[8]) {
-    OWN(Fields) fields = OWN(fields)(chunk.at, chunk);
+    OWN(Fields) fields = OWN(fields)(chunk.run, chunk.at, chunk);
     vec4 first = integers(fields.codes.x, fields.zero), second = integers(fields.codes.y, fields.zero);
     concatenate(first * fields.scale + fields.offset, second * fields.scale + fields.offset, values);
 }
