@@ -50,7 +50,7 @@ def test_large_tiles_serve_large_products_and_a_deep_small_one_is_split(problem,
     ],
 )
 def test_several_runs_of_sums_to_a_thread_as_on_real_cards(open_device, tier, tile, block):
-    open_device(VKRT_TIER=tier)
+    open_device(reports={"transposing_loads": True}, VKRT_TIER=tier)
     a, b = seeded(70, 40, dtype=torch.float16), seeded(72, 40, dtype=torch.float16)
     assert_close(tuning._multiply(a.to("vk"), b.to("vk"), tile), a.double() @ b.double().T)
     inputs = [seeded(2, 75, 16, dtype=torch.float16, seed=seed) for seed in range(3)]

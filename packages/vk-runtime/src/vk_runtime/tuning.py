@@ -34,7 +34,7 @@ _LEAST_GAIN = 1.005
 _TOLERANCE = 2e-3  # of the largest result; two roundings to fp16
 _BUSY_SECONDS = 1.0
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
-_WIDTHS = (16, 128, 320, 640, 768, 1280, 3072, 5120, 12288)
+_WIDTHS = (32, 128, 320, 640, 768, 1280, 3072, 5120, 12288)
 _TYPICAL = [Problem(1, *sizes) for sizes in itertools.product((77, 512, 2048, 4352, 32768), _WIDTHS, _WIDTHS[2::2])]
 
 Choice = TypeVar("Choice", Tile, Block)

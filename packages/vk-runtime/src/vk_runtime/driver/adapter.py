@@ -70,6 +70,8 @@ class Adapter:
     matrix_subgroup_size: int = 0
     matrix_shape: MatrixShape | None = None
     bf16_matrix: bool = False
+    transposing_loads: bool = False
+    """A matrix loads from shared memory as fast by rows as by columns."""
     subgroup_barriers: bool = True
     fp16_arithmetic: bool = False
     fp16_rounding: bool = False

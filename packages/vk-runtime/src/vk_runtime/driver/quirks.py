@@ -24,8 +24,8 @@ QUIRKS = [
     ),
     Quirk(
         applies=lambda adapter: adapter.driver in ("nvidia", "nvk"),
-        sets={"sums_per_thread": 128},
-        because="eight subgroups with 255 registers each still keep a multiprocessor busy",
+        sets={"sums_per_thread": 128, "transposing_loads": True},
+        because="eight subgroups of 255 registers keep a multiprocessor busy, and its matrix loads can transpose",
     ),
     Quirk(
         applies=lambda adapter: adapter.driver in ("radv", "amd", "amdvlk") and adapter.matrix_shape is not None,

@@ -59,7 +59,8 @@ def _matrix(plan: Plan, block: MatrixBlock, depth: int, values: int, dtype: torc
     adapter, shape = plan.adapter, plan.adapter.matrix_shape
     assert shape is not None
     key_pitch, value_pitch = (-(-size // shape.columns) * shape.columns // 8 + 1 for size in (depth, values))
-    walked = block.keys * (key_pitch + value_pitch) + block.subgroups * strip_quads(adapter, 1)
+    held = block.keys * value_pitch if adapter.transposing_loads else (value_pitch - 1) * (block.keys + 8)
+    walked = block.keys * key_pitch + held + block.subgroups * strip_quads(adapter, 1)
     quads = max(walked, block.subgroups * shape.rows * key_pitch)
     direct = _sum_is_left(plan, dtype)
     others = shape.rows * (shape.columns + block.subgroups) // 4
@@ -69,6 +70,7 @@ def _matrix(plan: Plan, block: MatrixBlock, depth: int, values: int, dtype: torc
         "KEYS": block.keys,
         "DEPTH": depth,
         "SUM_IS_LEFT": direct,
+        "TRANSPOSING_LOADS": adapter.transposing_loads,
         "SHARED_QUADS": quads,
     }
     size = adapter.matrix_subgroup_size

@@ -16,8 +16,8 @@ const uint KEY_TILES = KEYS / MATRIX_SIDE, SIDE_QUADS = MATRIX_SIDE / 8;
 const uint DEPTH_TILES = (DEPTH + MATRIX_SIDE - 1) / MATRIX_SIDE;
 const uint VALUE_TILES = (VALUES + MATRIX_SIDE - 1) / MATRIX_SIDE;
 const uint K_CHUNKS = DEPTH_TILES * SIDE_QUADS, V_CHUNKS = VALUE_TILES * SIDE_QUADS;
-const uint K_PITCH = K_CHUNKS + 1, V_PITCH = V_CHUNKS + 1, V_START = KEYS * K_PITCH;
-const uint K_LOADS = (KEYS * K_CHUNKS + THREADS - 1) / THREADS, V_LOADS = (KEYS * V_CHUNKS + THREADS - 1) / THREADS;
+const uint K_PITCH = K_CHUNKS + 1, V_START = KEYS * K_PITCH;
+const uint K_LOADS = (KEYS * K_CHUNKS + THREADS - 1) / THREADS;
 
 shared float places[MATRIX_ROWS * MATRIX_SIDE];
 shared float row_peaks[SUBGROUPS][MATRIX_ROWS];
@@ -27,7 +27,6 @@ shared Half weights_in_transit[SUBGROUPS * MATRIX_ROWS * (MATRIX_SIDE + 8)];
 
 uint scratch = SHARED_QUADS - (gl_SubgroupID + 1) * STRIP_QUADS;
 k_Chunk k_chunks[K_LOADS];
-v_Chunk v_chunks[V_LOADS];
 Left queries[OWN_ROWS][DEPTH_TILES];
 Sum scores[OWN_ROWS][KEY_TILES], outputs[OWN_ROWS][VALUE_TILES], peaks[OWN_ROWS], totals[OWN_ROWS];
 
@@ -62,17 +61,42 @@ void fetch_keys(uint first) {
         k_chunks[i] = k_fetch(k_row(head, min(first + row, args.keys - 1)), min(chunk * 8, DEPTH - 8)))
 }
 
-void fetch_values(uint first) {
-    EACH_CHUNK(i, KEYS, V_CHUNKS,
-        v_chunks[i] = v_fetch(v_row(head, min(first + row, args.keys - 1)), min(chunk * 8, VALUES - 8)))
-}
-
 void stash_keys() {
     EACH_CHUNK(i, KEYS, K_CHUNKS,
         tiles[row * K_PITCH + chunk] = DEPTH == K_CHUNKS * 8 || chunk * 8 < DEPTH ? k_halves(k_chunks[i]) : uvec4(0))
 }
 
+v_Chunk fetch_value(uint key, uint chunk) {
+    return v_fetch(v_row(head, min(key, args.keys - 1)), min(chunk * 8, VALUES - 8));
+}
+
+#if TRANSPOSING_LOADS
+const uint V_PITCH = V_CHUNKS + 1;
+v_Chunk v_chunks[(KEYS * V_CHUNKS + THREADS - 1) / THREADS];
+
+void fetch_values(uint first) { EACH_CHUNK(i, KEYS, V_CHUNKS, v_chunks[i] = fetch_value(first + row, chunk)) }
 void stash_values() { EACH_CHUNK(i, KEYS, V_CHUNKS, tiles[V_START + row * V_PITCH + chunk] = v_halves(v_chunks[i])) }
+void load_values(out Right values, uint j, uint v) {
+    coopMatLoad(values, tiles, V_START + j * MATRIX_SIDE * V_PITCH + v * SIDE_QUADS, V_PITCH, BY_ROWS);
+}
+#else
+// A right operand that lies by rows would be loaded an element at a time, so values are transposed as they are stored.
+// Here `row` counts a key's chunks, and `chunk` pairs of keys.
+const uint V_PITCH = KEYS / 8 + 1, KEY_PAIRS = KEYS / 2;
+v_Chunk v_chunks[(KEY_PAIRS * V_CHUNKS + THREADS - 1) / THREADS][2];
+
+void fetch_values(uint first) {
+    EACH_CHUNK(i, V_CHUNKS, KEY_PAIRS, UNROLLED(n, 2) v_chunks[i][n] = fetch_value(first + 2 * chunk + n, row))
+}
+void stash_values() {
+    EACH_CHUNK(i, V_CHUNKS, KEY_PAIRS,
+        uint words[8] = interleaved(v_chunks[i][0], v_chunks[i][1]);
+        UNROLLED(e, 8) tiles[V_START + (row * 8 + e) * V_PITCH + chunk / 4][chunk % 4] = words[e])
+}
+void load_values(out Right values, uint j, uint v) {
+    coopMatLoad(values, tiles, V_START + v * MATRIX_SIDE * V_PITCH + j * SIDE_QUADS, V_PITCH, BY_COLUMNS);
+}
+#endif
 
 void score(uint first) {
     UNROLLED(i, OWN_ROWS) UNROLLED(j, KEY_TILES) scores[i][j] = Sum(0.0);
@@ -153,7 +177,7 @@ void add_values() {
         }
         UNROLLED(v, VALUE_TILES) {
             Right values;
-            coopMatLoad(values, tiles, V_START + j * MATRIX_SIDE * V_PITCH + v * SIDE_QUADS, V_PITCH, BY_ROWS);
+            load_values(values, j, v);
             UNROLLED(i, OWN_ROWS) outputs[i][v] = coopMatMulAdd(weights[i], values, outputs[i][v]);
         }
     }

@@ -39,19 +39,15 @@ void fetch_values(uint first, uint slice) {
 }
 
 uint[8] value_words(v_Chunk chunks[PACKED]) {
-    uint words[8];
 #if PAIRS
-    uvec4 low = v_halves(chunks[0]), high = v_halves(chunks[1]);
-    UNROLLED(e, 4) {
-        words[2 * e] = low[e] & 0xffff | high[e] << 16;
-        words[2 * e + 1] = low[e] >> 16 | high[e] & 0xffff0000u;
-    }
+    return interleaved(chunks[0], chunks[1]);
 #else
     float values[8];
+    uint words[8];
     v_decode(chunks[0], values);
     UNROLLED(e, 8) words[e] = floatBitsToUint(values[e]);
-#endif
     return words;
+#endif
 }
 
 void stash_slice(uint slice) {

@@ -11,6 +11,17 @@
     if ((i + 1) * THREADS <= rows * chunks || row < rows) { action; } \
 }
 
+// The same chunk of two keys' values, as a word for each value.
+uint[8] interleaved(v_Chunk first, v_Chunk second) {
+    uvec4 low = v_halves(first), high = v_halves(second);
+    uint words[8];
+    UNROLLED(e, 4) {
+        words[2 * e] = low[e] & 0xffff | high[e] << 16;
+        words[2 * e + 1] = low[e] >> 16 | high[e] & 0xffff0000u;
+    }
+    return words;
+}
+
 // A workgroup takes ROWS queries of one head. Neighbours take the same head, and so find its keys in the cache.
 uint head = quotient(group, args.blocks);
 uint top = (group - head * args.blocks.value) * ROWS;

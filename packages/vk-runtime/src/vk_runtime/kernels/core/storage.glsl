@@ -10,6 +10,9 @@ uint magnitude_bits(float x) { return floatBitsToUint(x) & 0x7fffffffu; }
 bool is_nan(float x) { return magnitude_bits(x) > INFINITY_BITS; }
 bool is_finite(float x) { return magnitude_bits(x) < INFINITY_BITS; }
 
+// Both sides are computed, where `?:` around a call becomes a branch.
+uint select(bool condition, uint chosen, uint otherwise) { return condition ? chosen : otherwise; }
+
 // The unsigned code of |x| in a narrower float, not yet limited to its range.
 uint narrow(float x, uint mantissa, uint bias) {
     uint bits = magnitude_bits(x), dropped = 23 - mantissa;
@@ -17,7 +20,7 @@ uint narrow(float x, uint mantissa, uint bias) {
     uint magic = 128 - bias + dropped << 23;
     precise float sum = uintBitsToFloat(bits) + uintBitsToFloat(magic);
     uint normal = bits - (127 - bias << 23) + (1u << dropped - 1) - 1 + (bits >> dropped & 1) >> dropped;
-    return bits < 128 - bias << 23 ? floatBitsToUint(sum) - magic : normal;
+    return select(bits < 128 - bias << 23, floatBitsToUint(sum) - magic, normal);
 }
 
 // Drivers drop a conversion that is undone at once, rounding and all. They cannot know that every grid is flat.
@@ -37,20 +40,20 @@ float decode_e4m3(uvec2 bits) {
 uvec2 encode_f32(float x) { return uvec2(floatBitsToUint(x), 0); }
 uvec2 encode_bf16(float x) {
     uint bits = floatBitsToUint(x);
-    return uvec2(is_nan(x) ? 0x7fc0 : bits + 0x7fff + (bits >> 16 & 1) >> 16, 0);
+    return uvec2(select(is_nan(x), 0x7fc0, bits + 0x7fff + (bits >> 16 & 1) >> 16), 0);
 }
 uvec2 encode_e5m2(float x) {
-    return uvec2(floatBitsToUint(x) >> 24 & 0x80 | (is_nan(x) ? 0x7f : min(narrow(x, 2, 15), 0x7c)), 0);
+    return uvec2(floatBitsToUint(x) >> 24 & 0x80 | select(is_nan(x), 0x7f, min(narrow(x, 2, 15), 0x7c)), 0);
 }
 uvec2 encode_e4m3(float x) {
-    return uvec2(floatBitsToUint(x) >> 24 & 0x80 | (is_nan(x) ? 0x7f : min(narrow(x, 3, 7), E4M3_OVERFLOW)), 0);
+    return uvec2(floatBitsToUint(x) >> 24 & 0x80 | select(is_nan(x), 0x7f, min(narrow(x, 3, 7), E4M3_OVERFLOW)), 0);
 }
 #if FP16_ROUNDING
 uint pack_f16(vec2 pair) { return packFloat2x16(f16vec2(pair)); }
 uvec2 encode_f16(float x) { return uvec2(pack_f16(vec2(x, 0.0)), 0); }
 #else
 uvec2 encode_f16(float x) {
-    return uvec2(floatBitsToUint(x) >> 16 & 0x8000 | (is_nan(x) ? 0x7e00 : min(narrow(x, 10, 15), 0x7c00)), 0);
+    return uvec2(floatBitsToUint(x) >> 16 & 0x8000 | select(is_nan(x), 0x7e00, min(narrow(x, 10, 15), 0x7c00)), 0);
 }
 uint pack_f16(vec2 pair) { return encode_f16(pair.x).x | encode_f16(pair.y).x << 16; }
 #endif

@@ -61,6 +61,7 @@ _MORE_PORTABLE = [
     Tile(64, 64, 32, 16, 8),
     Tile(64, 64, 16, 16, 16),
     Tile(32, 64, 32, 8, 16),
+    Tile(128, 32, 16, 16, 8),
 ]
 _MORE_MATRIX = [
     Tile(128, 128, 32, 2, 2),
@@ -73,6 +74,7 @@ _MORE_MATRIX = [
     Tile(128, 64, 64, 2, 2),
     Tile(128, 64, 32, 4, 2),
     Tile(64, 64, 32, 2, 2),
+    Tile(128, 32, 64, 4, 1),
 ]
 # A software driver takes minutes to compile tiles as large as those.
 _SOFTWARE_PORTABLE = [Tile(64, 64, 16, 16, 16, rolled=True), Tile(32, 32, 8, 8, 8)]
