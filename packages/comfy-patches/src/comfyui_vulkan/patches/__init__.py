@@ -22,7 +22,7 @@ PATCHES = [
     Patch("weights:evict_without_reading_back", "comfy.model_patcher", required=False),
     Patch("recovery:keep_worker_alive", "comfy.model_management"),
     Patch("reporting:show_banner", "comfy.model_management", on_cpu=True),
-    Patch("shortcuts:decode_in_one_operator", "comfy.text_encoders.llama", required=False),
+    Patch("shortcuts:fuse_decoding", "comfy.text_encoders.llama", required=False),
     Patch("shortcuts:keep_krea_norms_narrow", "comfy.ldm.krea2.model", required=False),
     Patch("shortcuts:fuse_wan_vae_norms", "comfy.ldm.wan.vae", required=False),
     Patch("shortcuts:fuse_ltx_vae_norms", "comfy.ldm.lightricks.vae.pixel_norm", required=False),

@@ -19,46 +19,31 @@ def _can_fuse(x: Tensor) -> bool:
     return x.device.type == "vk" and not torch.is_grad_enabled()
 
 
-def decode_in_one_operator(llama: ModuleType, edit: Editor) -> None:
-    """Generation is bound by the number of operators, and half of a layer's lie between its attention's projections."""
-    edit.expect(llama, "Attention")
+def fuse_decoding(llama: ModuleType, edit: Editor) -> None:
+    """For the Llama, Qwen 2 and 3, Mistral and Gemma 2 and 3 families."""
+    edit.expect(llama, "TransformerBlock", "TransformerBlockGemma2")
 
-    def norm(module: Any, device: torch.device) -> tuple[Tensor, float] | None:
-        if module is None:
-            return None
-        gain = module.weight.to(device)
-        return gain + 1.0 if module.add else gain, module.eps
-
-    @edit.wrap(llama.Attention)
     def forward(
         original: Any,
         self: Any,
-        hidden_states: Tensor,
+        x: Tensor,
         attention_mask: Tensor | None = None,
         freqs_cis: Any = None,
         optimized_attention: Any = None,
         past_key_value: Any = None,
-        sliding_window: int | None = None,
     ) -> Any:
-        if past_key_value and attention_mask is None and hidden_states.shape[1] == 1 and _can_fuse(hidden_states):
-            keys, values, index = past_key_value
-            start = max(0, index + 1 - sliding_window) if sliding_window else 0
-            if index < keys.shape[2]:
-                with suppress(Unsupported):
-                    attended = decoding.attend(
-                        self.q_proj(hidden_states),
-                        self.k_proj(hidden_states),
-                        self.v_proj(hidden_states),
-                        keys.narrow(2, start, index + 1 - start),
-                        values.narrow(2, start, index + 1 - start),
-                        decoding.rotations(*freqs_cis),
-                        norm(self.q_norm, keys.device),
-                        norm(self.k_norm, keys.device),
-                    )
-                    return self.o_proj(attended), (keys, values, index + 1)
-        return original(
-            self, hidden_states, attention_mask, freqs_cis, optimized_attention, past_key_value, sliding_window
-        )
+        if past_key_value and attention_mask is None and x.shape[1] == 1 and _can_fuse(x):
+            llama.comfy.ops.run_every_op()  # notices Cancel
+            tables, window = freqs_cis, None
+            if getattr(self, "transformer_type", None) == "gemma3":
+                window = self.sliding_attention
+                tables = freqs_cis[bool(window)]
+            if decoded := decoding.decode(self, x, tables, past_key_value, window):
+                return decoded
+        return original(self, x, attention_mask, freqs_cis, optimized_attention, past_key_value)
+
+    edit.wrap(llama.TransformerBlock)(forward)
+    edit.wrap(llama.TransformerBlockGemma2)(forward)
 
 
 def keep_krea_norms_narrow(krea: ModuleType, edit: Editor) -> None:
