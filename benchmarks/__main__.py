@@ -38,7 +38,8 @@ def parse_options() -> argparse.Namespace:
         "workloads",
         nargs="+",
         metavar="WORKLOAD",
-        help=f"NAME[:WIDTHxHEIGHT][:BATCH][:fp8|:int8], such as sdxl:832x1216 or flux:fp8. Names: {', '.join(WORKLOADS)}",
+        help="NAME[:WIDTHxHEIGHT][:BATCH][:fp8|:int8][:controlnet][:lora]..., such as sdxl:832x1216 or "
+        f"flux:fp8:lora:lora. Names: {', '.join(WORKLOADS)}",
     )
     parser.add_argument("--sides", type=sides, default="vulkan,cuda,sdcpp", help=f"any of {','.join(SIDES)}")
     parser.add_argument("--steps", type=int, help="timed steps or decodes, after the first")
@@ -68,11 +69,19 @@ def _workload(text: str, options: argparse.Namespace) -> Workload:
     for change in changes:
         if change in ("fp8", "int8"):
             workload = dataclasses.replace(workload, weights=change)
+        elif change == "controlnet":
+            workload = dataclasses.replace(workload, controlnet=True)
+        elif change == "lora":
+            workload = dataclasses.replace(workload, loras=workload.loras + 1)
         elif "x" in change:
             width, height = map(int, change.split("x"))
             workload = dataclasses.replace(workload, width=width, height=height)
         else:
             workload = dataclasses.replace(workload, batch=int(change))
+    if workload.task != "sample" and (workload.weights or workload.controlnet or workload.loras):
+        raise ValueError(f"{text}: only diffusion models take a format, a ControlNet or a LoRA")
+    if workload.controlnet and name not in ("sd15", "sdxl", "flux"):
+        raise ValueError(f"{text}: there is a ControlNet for sd15, sdxl and flux only")
     return dataclasses.replace(workload, steps=options.steps or workload.steps)
 
 

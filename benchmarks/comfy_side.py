@@ -1,4 +1,4 @@
-"""Times ComfyUI's own sampler and VAE, patched or stock: `python -m benchmarks.comfy_side vk|cuda|cpu [FLAG...]`."""
+"""Times ComfyUI's own models, patched or stock: `python -m benchmarks.comfy_side vk|cuda|cpu [FLAG...]`."""
 
 import gc
 import itertools
@@ -12,51 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import formats, protocol, seeded
+from benchmarks import protocol, seeded
 from benchmarks.protocol import Job, Record
+from benchmarks.tasks import TASKS
 from benchmarks.workloads import Workload
-
-Run = Callable[[int, Callable[..., None]], torch.Tensor]  # (steps, called after each) -> the result
-
-
-def _sampler(workload: Workload) -> tuple[Any, torch.dtype, Run]:
-    import comfy.sample
-
-    if workload.weights:
-        model = formats.diffusion_model(workload.architecture, workload.weights, workload.tiny)
-    else:
-        model = seeded.diffusion_model(workload.architecture, workload.tiny)
-    latent_format = model.get_model_object("latent_format")
-    latent = torch.zeros(_latent_shape(workload, latent_format.latent_channels, latent_format.latent_dimensions))
-    noise = comfy.sample.prepare_noise(latent, 1)
-    prompts = [seeded.conditioning(workload.architecture, workload.tokens, workload.tiny, seed) for seed in (1, 2)]
-
-    def run(steps: int, after_step: Callable[..., None]) -> torch.Tensor:
-        settings = (steps, workload.cfg, "euler", "simple")
-        return comfy.sample.sample(model, noise, *settings, *prompts, latent, callback=after_step, disable_pbar=True)
-
-    return model, model.model_dtype(), run
-
-
-def _decoder(workload: Workload) -> tuple[Any, torch.dtype, Run]:
-    import comfy.sd
-
-    vae = comfy.sd.VAE(seeded.vae_weights(workload.architecture, workload.tiny))
-    shape = _latent_shape(workload, vae.latent_channels, vae.latent_dim)
-    latent = torch.randn(shape, generator=torch.Generator().manual_seed(1))
-
-    def run(steps: int, after_step: Callable[..., None]) -> torch.Tensor:
-        for _ in range(steps):
-            picture = vae.decode(latent)
-            after_step()
-        return picture - 0.5  # or the mean would flatter the comparison
-
-    return vae.patcher, vae.vae_dtype, run
-
-
-def _latent_shape(workload: Workload, channels: int, dimensions: int) -> tuple[int, ...]:
-    frames = [(workload.frames + 3) // 4] if dimensions == 3 else []
-    return (workload.batch, channels, *frames, workload.height // 8, workload.width // 8)
 
 
 @torch.inference_mode()
@@ -68,35 +27,47 @@ def time_one(workload: Workload, job: Job) -> Record:
     management.soft_empty_cache()
     device = management.get_torch_device()
     backend: Any = torch.get_device_module(device)
-    patcher, dtype, run = (_decoder if workload.decode else _sampler)(workload)
+    patchers, dtype, run = TASKS[workload.task](workload)
     marks = []
 
     def mark(*_: Any) -> None:
         management.synchronize()
         marks.append(time.perf_counter() * 1000)
 
+    def timed(action: Callable[..., Any], *arguments: Any) -> tuple[Any, list[float]]:
+        """Its result, and the times between its marks, the last of which is its end."""
+        marks.clear()
+        mark()
+        result = action(*arguments)
+        mark()
+        return result, [end - start for start, end in itertools.pairwise(marks)]
+
+    def first_step(sizes: Workload) -> float:
+        return timed(run, sizes, 1, mark)[1][0]
+
     if device.type != "cpu":
         backend.reset_peak_memory_stats()
-    mark()
-    management.load_models_gpu([patcher])
-    mark()
+    _, (load,) = timed(management.load_models_gpu, patchers)
+    first = first_step(workload)
+    protocol.warm_up(lambda steps: run(workload, steps, mark))
     _take_calls(device)
-    result = run(1 + workload.steps, mark)
-    load, first, *times = (end - start for start, end in itertools.pairwise(marks))
+    result, (_, *times, _) = timed(run, workload, 1 + workload.steps, mark)
 
     record = Record(workload.label, times=times, first=first, load=load, calls=_take_calls(device))
     record.device, record.dtype = management.get_torch_device_name(device), str(dtype).removeprefix("torch.")
-    record.weight_bytes = patcher.model_size()
+    record.weight_bytes = sum(patcher.model_size() for patcher in patchers)
     record.peak_vram = None if device.type == "cpu" else backend.max_memory_allocated()
     record.output = str(workload.output(Path(job.folder), job.side))
-    np.save(record.output, result.float().cpu().numpy())
+    grey = 0.5 if workload.task == "decode" else 0.0  # which would flatter the comparison
+    np.save(record.output, result.float().cpu().numpy() - grey)
     if job.profile and device.type == "vk":
         import vk_runtime
 
         with vk_runtime.profile() as profile:
-            run(1, mark)
+            run(workload, 1, mark)
         record.profile = [list(row) for row in profile.rows]
         print(f"\n{job.side}, {workload.label}, one step:\n{profile.table()}", flush=True)
+    record.resizing = first_step(workload.resized()) - first_step(workload.resized())
     return record
 
 

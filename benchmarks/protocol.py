@@ -7,6 +7,7 @@ job on stdin. It appends a line of JSON to the job's `records` after each worklo
 import json
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -16,6 +17,7 @@ from typing import Any
 from benchmarks.workloads import Workload
 
 READY = "BENCHMARK_READY"  # the variable that names the file
+WARM_SECONDS = 1.0  # of work before anything is timed, as an idle GPU lowers its clocks
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Record:
     error: str | None = None
     times: list[float] = field(default_factory=list)
     first: float | None = None
+    resizing: float | None = None  # what the first step at new sizes takes beyond a later one
     load: float | None = None
     weight_bytes: int | None = None
     peak_vram: int | None = None
@@ -44,6 +47,14 @@ class Job:
     records: str
     profile: bool
     workloads: list[Workload]
+
+
+def warm_up(run: Callable[[int], object]) -> None:
+    """Keeps the GPU busy for WARM_SECONDS or more. `run` takes a number of steps."""
+    until, steps = time.monotonic() + WARM_SECONDS, 1
+    while time.monotonic() < until:
+        run(steps)
+        steps += 1
 
 
 def work(time_one: Callable[[Workload, Job], Record]) -> None:

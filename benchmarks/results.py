@@ -64,7 +64,9 @@ def _row(side: str, label: str, results: Results) -> list[str]:
         speed_against(PEERS.get(side)),
         speed_against("cuda"),
         figure(record.first, ".2f", 1000),
+        figure(record.resizing, ".2f", 1000),
         figure(record.load, ".2f", 1000),
+        figure(record.weight_bytes, ".2f", 1 << 30),
         figure(record.peak_vram, ".2f", 1 << 30),
         figure(record.difference, ".2%"),
         "; ".join(notes),
@@ -72,9 +74,10 @@ def _row(side: str, label: str, results: Results) -> list[str]:
 
 
 def table(workloads: Sequence[Workload], results: Results) -> str:
-    rows = [["workload", "side", "ms", "vs sd.cpp", "vs CUDA", "first s", "load s", "VRAM GiB", "differs", ""]]
+    speeds, costs = ["ms", "vs sd.cpp", "vs CUDA"], ["first s", "new size +s", "load s", "weights GiB", "VRAM GiB"]
+    rows = [["workload", "side", *speeds, *costs, "differs", ""]]
     for workload in workloads:
         rows += [_row(side, workload.label, results) for side in results if workload.label in results[side]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = "<<>>>>>>><"
+    aligns = "<<" + ">" * (len(widths) - 3) + "<"
     return "\n".join("  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows)

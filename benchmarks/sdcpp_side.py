@@ -75,6 +75,14 @@ class Peer:
         if picture.to_numpy().std() < 1:
             raise RuntimeError("the picture is blank")
 
+    def _times(self, workload: Workload, count: int) -> list[float]:
+        """Of that many steps or decodes, in milliseconds."""
+        if workload.task == "decode":
+            return [1000 * self._decode_time(workload) for _ in range(count)]
+        self._generate(workload, count)
+        end = self._when("sampling completed")
+        return [1000 * took for at, total, took in self.steps if total == count and at < end][-count:]
+
     def _decode_time(self, workload: Workload) -> float:
         self._generate(workload, 1)
         return self._when("decode_first_stage completed") - self._when("sampling completed")
@@ -82,14 +90,9 @@ class Peer:
     def time_one(self, workload: Workload, job: Job) -> Record:
         if workload.architecture != self.architecture:
             self._load(workload.architecture, job)
-        count = 1 + workload.steps
-        if workload.decode:
-            seconds = [self._decode_time(workload) for _ in range(count)]
-        else:
-            self._generate(workload, count)
-            end = self._when("sampling completed")
-            seconds = [took for at, total, took in self.steps if total == count and at < end][-count:]
-        first, *times = (1000 * took for took in seconds)
+        first, _ = self._times(workload, 2)
+        protocol.warm_up(lambda steps: self._times(workload, steps))
+        _, *times = self._times(workload, 1 + workload.steps)
         device = f"{dict(self.library.list_devices())[BACKEND]}, stable-diffusion.cpp {self.library.version()}"
         return Record(workload.label, times=times, first=first, device=device, dtype="float16")
 

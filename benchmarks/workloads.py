@@ -8,7 +8,7 @@ from typing import Self
 
 @dataclass(frozen=True)
 class Workload:
-    """Euler steps of a diffusion model, or decodes by its VAE."""
+    """Euler steps of a diffusion model, or whole runs of its VAE, its text encoders or an upscaler."""
 
     name: str
     architecture: str
@@ -19,24 +19,37 @@ class Workload:
     tokens: int = 77
     cfg: float = 1.0
     steps: int = 4  # timed, after the first
-    decode: bool = False
+    task: str = "sample"  # a function of tasks.py
+    controlnet: bool = False
+    loras: int = 0
     weights: str = ""  # a low-bit format, or else 16 bits
     tiny: bool = False
 
     @property
     def label(self) -> str:
         frames = f"x{self.frames}" if self.frames > 1 else ""
-        batch = f" batch {self.batch}" if self.batch > 1 else ""
-        return f"{'tiny ' if self.tiny else ''}{self.name} {self.width}x{self.height}{frames}{batch} {self.weights}".strip()
+        size = f"{self.tokens} tokens" if self.task == "encode" else f"{self.width}x{self.height}{frames}"
+        return " ".join([*["tiny"] * self.tiny, self.name, size, *self._variations])
+
+    @property
+    def _variations(self) -> list[str]:
+        loras = f"{self.loras} LoRA{'s' * (self.loras > 1)}"
+        named = {f"batch {self.batch}": self.batch > 1, self.weights: self.weights}
+        return [name for name, is_on in (named | {"ControlNet": self.controlnet, loras: self.loras}).items() if is_on]
 
     @property
     def has_peer(self) -> bool:
-        """Whether stable-diffusion.cpp is timed too. It takes no shrunk model, and no real batch."""
-        return self.architecture in ("sd15", "sdxl", "flux") and self.batch == 1 and not (self.tiny or self.weights)
+        """Whether stable-diffusion.cpp is timed too. It is given only the plain models, at full size."""
+        known = self.architecture in ("sd15", "sdxl", "flux") and self.task in ("sample", "decode")
+        return known and not (self.tiny or self._variations)
 
     def output(self, folder: Path, side: str) -> Path:
         """Where a side's result is kept. A reference's also serves later runs."""
         return folder / f"{side} {self.label} {self.steps} steps.npy"
+
+    def resized(self) -> Self:
+        """At another resolution and with a longer prompt."""
+        return dataclasses.replace(self, width=self.width - 32, height=self.height + 32, tokens=self.tokens + 77)
 
     def shrunk(self) -> Self:
         return dataclasses.replace(self, width=64, height=64, frames=min(self.frames, 5), tokens=16, steps=1, tiny=True)
@@ -48,11 +61,14 @@ WORKLOADS = {
         Workload("sd15", "sd15", 512, 512, cfg=7.0, steps=10),
         Workload("sdxl", "sdxl", 1024, 1024, cfg=7.0, steps=5),
         Workload("flux", "flux", 1024, 1024, tokens=256, steps=3),
-        Workload("vae512", "sd15", 512, 512, steps=5, decode=True),
-        Workload("vae1024", "sd15", 1024, 1024, steps=3, decode=True),
+        Workload("vae512", "sd15", 512, 512, steps=5, task="decode"),
+        Workload("vae1024", "sd15", 1024, 1024, steps=3, task="decode"),
         Workload("zimage", "zimage", 1024, 1024, tokens=64, steps=3),
         Workload("krea2", "krea2", 1024, 1024, tokens=64, steps=3),
         Workload("wan", "wan", 832, 480, frames=33, tokens=512, steps=3),
-        Workload("wan-vae", "wan", 832, 480, frames=33, steps=1, decode=True),
+        Workload("wan-vae", "wan", 832, 480, frames=33, steps=1, task="decode"),
+        Workload("clip", "sdxl", 0, 0, steps=10, task="encode"),
+        Workload("t5", "flux", 0, 0, tokens=256, steps=3, task="encode"),
+        Workload("upscale", "esrgan", 512, 512, steps=3, task="upscale"),
     )
 }

@@ -60,6 +60,7 @@ CASES = [
     *(Case(("text:encode", name), TRANSFORMER) for name in ("clip-l", "clip-l and clip-g", "t5 and clip-l")),
     Case(("text:encode", "umt5"), {"linear", "attention"}),
     *(Case(("text:encode", name), TRANSFORMER) for name in ("qwen3", "qwen2.5-vl", "qwen3-vl", "gemma2", "gemma3")),
+    Case(("text:generate_with_changed_layers",), ROTARY),
     Case(("text:see", "clip_vision_model", "gelu"), UNET),
     Case(("text:see", "siglip_vision_model", "gelu_pytorch_tanh"), UNET),
     Case(("pixels:round_trip", "sd", 1, 32, 48), VAE),

@@ -2,34 +2,20 @@
 
 import pytest
 import torch
-from comfy_kitchen.backends import eager
 from torch.nn import functional
 
-from comfyui_vulkan.kitchen import decoding
 from comfyui_vulkan.kitchen.channels import channel_norm
-from runtime.checks import assert_close, laid_out, on_device, seeded
+from runtime.checks import assert_close, check, laid_out, on_device, seeded
 
 pytestmark = pytest.mark.usefixtures("device")
 
 
 @pytest.mark.parametrize(("tokens", "size"), [(1, 128), (256, 128), (700, 128), (300, 80), (70, 16)])
-def test_a_new_token_enters_the_cache_and_attends_to_it(tokens, size):
-    query, (key, value) = 3 * seeded(2, 1, 6 * size), seeded(2, 2, 1, 2 * size)
-    cache, matrices, gain = seeded(2, 2, 2, tokens + 3, size), seeded(1, 1, 1, size // 2, 2, 2), seeded(size)
-    cache[..., tokens - 1 :, :] = torch.nan  # as torch.empty may leave it
-
-    on_gpu = on_device(cache)
-    new = [on_device(tensor) for tensor in (query, key, value)]
-    actual = decoding.attend(*new, *on_gpu[..., :tokens, :], on_device(matrices), None, (on_device(gain), 1e-6))
-
-    cache, matrices = cache.double(), matrices.double()
-    query, key, value = (tensor.double().view(2, -1, 1, size) for tensor in (query, key, value))
-    cache[0, :, :, tokens - 1 : tokens] = eager.rms_rope_split_half1(key, matrices, gain.double())
-    cache[1, :, :, tokens - 1 : tokens] = value
-    query = eager.apply_rope_split_half1(query, matrices)
-    expected = functional.scaled_dot_product_attention(query, *cache[..., :tokens, :], enable_gqa=True)
-    assert_close(on_gpu, cache)
-    assert_close(actual, expected.view(2, 1, -1))
+def test_one_query_attends_to_a_cache(tokens, size):
+    cache = seeded(2, 2, 2, tokens + 3, size)
+    cache[..., tokens:, :] = torch.nan  # as torch.empty may leave it
+    query = 3 * seeded(2, 6, 1, size)
+    check(functional.scaled_dot_product_attention, query, *cache[..., :tokens, :], enable_gqa=True, kind="attention")
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "gapped"])

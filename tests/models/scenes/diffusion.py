@@ -4,12 +4,7 @@ import dataclasses
 import functools
 from unittest import mock
 
-import comfy.cldm.cldm
-import comfy.controlnet
 import comfy.ldm.chroma.model
-import comfy.ldm.flux.controlnet
-import comfy.model_management as management
-import comfy.ops
 import comfy.sample
 import comfy.samplers
 import node_helpers
@@ -18,7 +13,7 @@ from comfy.k_diffusion.sampling import BrownianTreeNoiseSampler
 from comfy.ldm.flux.layers import timestep_embedding
 from comfy.patcher_extension import WrappersMP
 
-from benchmarks import seeded
+from benchmarks import seeded, tasks
 from benchmarks.architectures import ARCHITECTURES
 from models.scenes import noise, picture
 
@@ -108,13 +103,7 @@ def inpainting_model():
 
 def controlled(architecture):
     model = _model(architecture)
-    config = model.model.model_config.unet_config | {"operations": comfy.ops.manual_cast}
-    if architecture == "sdxl":
-        network = comfy.cldm.cldm.ControlNet(**config, hint_channels=3)
-    else:
-        network = comfy.ldm.flux.controlnet.ControlNetFlux(**config)
-    seeded.fill(network, seed=1)
-    control = comfy.controlnet.ControlNet(network, load_device=management.get_torch_device())
+    control = tasks.controlnet(model)
     control.set_cond_hint(picture(1, 50, 70).movedim(-1, 1), strength=0.8)
     return _sample(model, _latent(model), _prompts(architecture, control=control))
 

@@ -8,14 +8,14 @@ import comfy.sd1_clip
 import comfy.sdxl_clip
 import torch
 from comfy.text_encoders import flux, krea2, llama, lumina2, qwen3vl, qwen_image, qwen_vl, wan, z_image
+from comfy_extras.nodes_textgen import TextGenerate
 
-from benchmarks import generation, seeded
+from benchmarks import encoders, generation, seeded
+from benchmarks.encoders import CLIP, T5
 from models.scenes import picture
 
 PROMPT = "a (red:1.3) lighthouse on a cliff at dawn, seen from the sea"
-CLIP = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_hidden_layers": 3}
-T5 = {"d_model": 128, "d_ff": 256, "num_heads": 2, "num_layers": 2}
-LLAMA = generation.TINY | {"num_hidden_layers": 3}
+LLAMA = encoders.LLAMA | {"num_hidden_layers": 3}
 GEMMA = LLAMA | {"vocab_size": 1000, "num_hidden_layers": 6}
 
 
@@ -62,7 +62,7 @@ def _encoder(name):
         mock.patch.object(llama.Gemma3_4B_Config, "sliding_attention", [8] * 5 + [False]),
     ):
         options = {f"{part}_model_config": config for part, config in configs.items()}
-        return generation.text_encoder(model, tokenizer, dtype=torch.bfloat16, **options)
+        return encoders.text_encoder(model, tokenizer, dtype=torch.bfloat16, **options)
 
 
 def encode(name):
@@ -83,9 +83,20 @@ def generate(name, sampling, forced):
         return torch.full_like(token, 200 + len(logits)) if forced else token
 
     with mock.patch.object(llama.BaseGenerate, "sample_token", watch):
-        text = generation.generate(clip, PROMPT, 6, generation.SAMPLING | {"sampling_mode": sampling})
+        (text,) = TextGenerate.execute(clip, PROMPT, 6, generation.SAMPLING | {"sampling_mode": sampling}).args
     assert len(logits) == 6
     return [torch.tensor(list(text.encode())), *logits]
+
+
+def generate_with_changed_layers():
+    """A hook on the first layer and a function on a weight of the second, which the fused layer must not pass over."""
+    first, second, _ = _encoder("qwen3").cond_stage_model.qwen3_4b.transformer.model.layers
+    _encoder("qwen3").load_model()
+    with (
+        first.mlp.register_forward_hook(lambda _, __, output: -output),
+        mock.patch.object(second.self_attn.o_proj, "weight_function", [torch.neg]),
+    ):
+        return generate("qwen3", "off", False)
 
 
 def see(kind, activation):
