@@ -13,7 +13,6 @@ from vk_runtime.kernels.product.loader import Loader, element_defines, is_aligne
 
 from ..formats import FORMATS, Packed, tiles_across
 
-GGUF_RUN = 32
 _DECODERS = Path(__file__).with_name("decoders")
 
 
@@ -33,7 +32,7 @@ def decoder(plan: Plan, weight: Packed[View], dtype: torch.dtype) -> Decoder:
     defines: dict[str, Define] = {}
     file = _DECODERS / form.decoder
     if form.gguf:
-        defines = {"LAYOUT": file, "BLOCK": form.block, "BLOCK_BYTES": form.block_bytes, "RUN": GGUF_RUN}
+        defines = {"LAYOUT": file, "BLOCK": form.block, "BLOCK_BYTES": form.block_bytes}
         file = _DECODERS / "gguf.glsl"
     if weight.block_scale:
         arguments["scales"] = scales = _dense(plan, weight.block_scale)

@@ -12,7 +12,7 @@ OWN(Chunk) OWN(fetch)(OWN(Row) row, uint k) {
 
 void OWN(decode)(OWN(Chunk) chunk, out float values[8]) {
     float scale = OWN(DECODE)(chunk.scale), zero = OWN(DECODE)(chunk.zero);
-    vec4 even = integers(chunk.word & 0x0f0f0f0fu, 8.0), odd = integers(chunk.word >> 4 & 0x0f0f0f0fu, 8.0);
+    vec4 even = integers(chunk.word & 0x0f0f0f0fu) - 8.0, odd = integers(chunk.word >> 4 & 0x0f0f0f0fu) - 8.0;
     interleave(even * scale + zero, odd * scale + zero, values);
 }
 

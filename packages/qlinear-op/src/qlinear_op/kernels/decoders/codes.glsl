@@ -1,5 +1,5 @@
-// What decoders share: words of four codes as numbers. Integer to float conversion is slow on some cards, so codes go
-// by way of fp16, in two pairs: the even bytes of a word, then the odd ones.
+// What decoders share: words of four codes as numbers. Eight-bit formats become fp16 by bit arithmetic, in two pairs:
+// the even bytes of a word, then the odd ones.
 
 #ifndef CODES_GLSL
 #define CODES_GLSL
@@ -13,17 +13,13 @@ uvec2 e4m3_pairs(uint word) {
     return uvec2(magnitudes << 7, magnitudes >> 1) & 0x7f807f80u | uvec2(word << 8, word) & 0x80008000u;
 }
 
-// Each is 1024 more than its value, or 1152 more for a signed byte.
-uvec2 u8_pairs(uint word) { return uvec2(word, word >> 8) & 0x00ff00ffu | 0x64006400u; }
+// Each is 1152 more than its value.
 uvec2 i8_pairs(uint word) { return uvec2(word, word >> 8) & 0x00ff00ffu ^ 0x64806480u; }
 
 vec4 floats(uvec2 pairs) { return vec4(unpack_f16(pairs.x), unpack_f16(pairs.y)).xzyw; }
 
-// Four unsigned bytes, less `zero`.
-vec4 integers(uint word, float zero) {
-    precise vec4 exact = floats(u8_pairs(word)) - (1024.0 + zero);
-    return exact;
-}
+// Four unsigned bytes. AMD's cards convert one in a single instruction.
+vec4 integers(uint word) { return vec4(word & 255, word >> 8 & 255, word >> 16 & 255, word >> 24); }
 
 void concatenate(vec4 first, vec4 second, out float values[8]) {
     UNROLLED(i, 4) {

@@ -10,7 +10,7 @@ OWN(Eight) OWN(eight)(uint64_t address) {
     if (OWN(BLOCK_BYTES) % 16 == 0) return OWN(Eight)(load_bytes(address, 8).xyz, false);
     bool astride = OWN(BLOCK_BYTES) % 4 != 0 && (uint(address) & 2) != 0;
     Words words = Words(address & ~3ul);
-    return OWN(Eight)(uvec3(words.at[0], words.at[1], astride ? words.at[2] : 0), astride);
+    return OWN(Eight)(uvec3(words.at[0], words.at[1], words.at[astride ? 2 : 1]), astride);
 }
 
 uvec2 OWN(bytes)(OWN(Eight) eight) { return eight.astride ? eight.words.xy >> 16 | eight.words.yz << 16 : eight.words.xy; }
@@ -26,22 +26,18 @@ struct OWN(Fields) { uvec2 codes; float zero; float scale; float offset; };
 
 #include b_LAYOUT
 
-// With a constant `at`, compilers share the scales and the addresses among the chunks of a run.
-OWN(Chunk) OWN(fetch_in_run)(OWN(Row) row, uint run, uint at) {
-    const uint RUNS = OWN(BLOCK) / 32;
+OWN(Chunk) OWN(fetch)(OWN(Row) row, uint k) {
     OWN(Chunk) chunk;
-    chunk.run = run % RUNS;
-    chunk.at = at;
-    OWN(load)(OWN(address)(row, run / RUNS * OWN(BLOCK_BYTES)), chunk.run, at, chunk);
+    chunk.run = k % OWN(BLOCK) / 32;
+    chunk.at = k % 32;
+    OWN(load)(OWN(address)(row, k / OWN(BLOCK) * OWN(BLOCK_BYTES)), chunk.run, chunk.at, chunk);
     return chunk;
 }
 
-OWN(Chunk) OWN(fetch)(OWN(Row) row, uint k) { return OWN(fetch_in_run)(row, k / 32, k % 32); }
-
 void OWN(decode)(OWN(Chunk) chunk, out float values[8]) {
     OWN(Fields) fields = OWN(fields)(chunk.run, chunk.at, chunk);
-    vec4 first = integers(fields.codes.x, fields.zero), second = integers(fields.codes.y, fields.zero);
-    concatenate(first * fields.scale + fields.offset, second * fields.scale + fields.offset, values);
+    vec4 scale = vec4(fields.scale), least = fields.offset - fields.zero * scale;  // no product here has more than 24 bits
+    concatenate(fma(integers(fields.codes.x), scale, least), fma(integers(fields.codes.y), scale, least), values);
 }
 
 HALVES_BY_DECODING(OWN())

@@ -50,13 +50,12 @@ def product(
     adapter = plan.adapter
 
     if rows <= MOST_VECTOR_ROWS and choice is None:
-        run = int(str(b.defines.get("RUN", CHUNK)))
-        lanes = 4 if depth <= 16 * run else 32
-        while lanes < 256 and lanes * 2 * run <= depth and batches * columns * lanes < 4096 * adapter.compute_units:
+        lanes = 4 if depth <= 16 * CHUNK else 32
+        while lanes < 256 and lanes * 2 * CHUNK <= depth and batches * columns * lanes < 4096 * adapter.compute_units:
             lanes *= 2
         across = -(-columns // (4 * 256 // lanes))
         arguments["tiles"] = Divisor(across)
-        defines |= {"LANES": lanes, "RUN": run, "ROWS": 1 << (rows - 1).bit_length()}
+        defines |= {"LANES": lanes, "ROWS": 1 << (rows - 1).bit_length()}
         plan.launch(
             Kernel(_HERE / "vector.comp", kind, label, batches * across, traffic, arguments, defines), out, value
         )

@@ -4,12 +4,6 @@
 #define LANE_VALUE vec4
 #include "../core/lanes.glsl"
 
-// A loader whose chunks share work may define RUN, which must divide the depth, and fetch_in_run(). A thread then takes
-// that many elements at a time.
-#if RUN == 8
-#define b_fetch_in_run(row, run, at) b_fetch(row, run * 8)
-#endif
-
 void main() {
     uint batch = group, lane = thread % LANES;
     uint left = (peel(batch, args.tiles) * (THREADS / LANES) + thread / LANES) * 4;
@@ -22,10 +16,9 @@ void main() {
         sums[i] = vec4(0.0);
     }
 
-    for (uint run = lane; run * RUN < args.depth; run += LANES) UNROLLED(chunk, RUN / 8) {
-        uint k = run * RUN + chunk * 8;
+    for (uint k = lane * 8; k < args.depth; k += LANES * 8) {
         b_Chunk chunks[4];
-        UNROLLED(j, 4) chunks[j] = b_fetch_in_run(b_rows[j], run, chunk * 8);
+        UNROLLED(j, 4) chunks[j] = b_fetch(b_rows[j], k);
         float a[ROWS][8], b[8];
         UNROLLED(i, ROWS) a_decode(a_fetch(a_rows[i], k), a[i]);
         UNROLLED(j, 4) {
