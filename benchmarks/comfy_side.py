@@ -60,6 +60,11 @@ def time_one(workload: Workload, job: Job) -> Record:
     record.output = str(workload.output(Path(job.folder), job.side))
     grey = 0.5 if workload.task == "decode" else 0.0  # which would flatter the comparison
     np.save(record.output, result.float().cpu().numpy() - grey)
+    if device.type != "cpu":  # what is on the host now is what the task's own loading left there
+        offloaded = [weight for patcher in patchers for weight in patcher.model.parameters() if weight.is_cpu]
+        record.offloaded_bytes = record.weight_bytes - sum(patcher.loaded_size() for patcher in patchers)
+        if offloaded:
+            record.transfer = min(timed(_upload, offloaded, device)[1][0] for _ in range(2))
     if job.profile and device.type == "vk":
         import vk_runtime
 
@@ -69,6 +74,11 @@ def time_one(workload: Workload, job: Job) -> Record:
         print(f"\n{job.side}, {workload.label}, one step:\n{profile.table()}", flush=True)
     record.resizing = first_step(workload.resized()) - first_step(workload.resized())
     return record
+
+
+def _upload(weights: list[torch.Tensor], device: torch.device) -> None:
+    for weight in weights:
+        weight.to(device)
 
 
 def _take_calls(device: torch.device) -> dict[str, Any] | None:

@@ -31,6 +31,8 @@ class Record:
     resizing: float | None = None  # what the first step at new sizes takes beyond a later one
     load: float | None = None
     weight_bytes: int | None = None
+    offloaded_bytes: int = 0  # of the weights, those that stay on the host and cross for every step
+    transfer: float | None = None  # the time to upload those with nothing else to do
     peak_vram: int | None = None
     device: str | None = None
     dtype: str | None = None

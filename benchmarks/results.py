@@ -55,6 +55,8 @@ def _row(side: str, label: str, results: Results) -> list[str]:
         notes.append(f"{sum(fallbacks.values())} calls on the CPU: {', '.join(fallbacks)[:100]}")
     if record.calls and (spilled := record.calls["spilled_bytes"]):
         notes.append(f"spilled {spilled >> 20} MiB")
+    if record.transfer is not None:
+        notes.append(f"{record.offloaded_bytes >> 20} MiB offloaded, whose upload alone takes {record.transfer:.0f} ms")
     if side in PEERS and record.difference is None and not record.error:
         notes.append("no reference")
     return [

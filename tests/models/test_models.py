@@ -55,6 +55,7 @@ CASES = [
     Case(("diffusion:edit", "qwen-image"), ROTARY),
     Case(("diffusion:masked", "sdxl"), UNET),
     Case(("diffusion:inpainting_model",), UNET),
+    Case(("diffusion:overridden",), UNET),
     Case(("diffusion:controlled", "sdxl"), UNET),
     Case(("diffusion:controlled", "flux"), UNET),
     *(Case(("text:encode", name), TRANSFORMER) for name in ("clip-l", "clip-l and clip-g", "t5 and clip-l")),
@@ -149,6 +150,7 @@ def test_preview(run, method, form, kind):
     ("name", "sampling", "setting"),
     [
         *(("qwen3", "on", setting) for setting in settings(much_used=True)),
+        ("qwen3-fp8", "off", FP32),
         *((name, "off", setting) for name in ("qwen3-vl", "gemma2", "gemma3") for setting in settings()),
     ],
 )

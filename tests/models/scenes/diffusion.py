@@ -108,6 +108,18 @@ def controlled(architecture):
     return _sample(model, _latent(model), _prompts(architecture, control=control))
 
 
+def overridden():
+    """A node's own attention, which calls ComfyUI's with a scale."""
+    model, calls = _model("sdxl").clone(), []
+
+    def attend(stock, *args, **kwargs):
+        calls.append(stock(*args, **kwargs) - stock(*args, **kwargs, scale=0.5))
+        return calls[-1]
+
+    model.model_options["transformer_options"]["optimized_attention_override"] = attend
+    return [*_sample(model, _latent(model), _prompts("sdxl"), steps=1), calls[0]]
+
+
 def _stand_in(_, x, timestep, context, *args, **kwargs):
     """Costs a few launches where the network would cost hundreds, and still answers to all that a sampler gives it."""
     shift = context[:, 0, 0] / 4 + timestep / (1 + timestep)

@@ -43,6 +43,7 @@ ENCODERS = {
     "t5 and clip-l": (flux.flux_clip(), flux.FluxTokenizer, {"clip_l": CLIP, "t5xxl": T5}),
     "umt5": (wan.te(), functools.partial(Numbers, "umt5xxl", end=(1, 0, 0)), {"umt5xxl": T5 | {"vocab_size": 1000}}),
     "qwen3": (z_image.te(), z_image.ZImageTokenizer, {"qwen3_4b": LLAMA}),
+    "qwen3-fp8": (z_image.te(torch.float8_e4m3fn), z_image.ZImageTokenizer, {"qwen3_4b": LLAMA}),
     "qwen2.5-vl": (qwen_image.te(), qwen_image.QwenImageTokenizer, {"qwen25_7b": LLAMA}),
     "qwen3-vl": (krea2.te(), krea2.Krea2Tokenizer, {"qwen3vl_4b": LLAMA}),
     "gemma2": (lumina2.te(), functools.partial(Numbers, "gemma2_2b", (2,)), {"gemma2_2b": GEMMA}),

@@ -14,7 +14,7 @@ def channel_norm(plan: Plan, image: View, gain: View | None, epsilon: float) -> 
     require_floats(image.dtype)
     last = channels_last_order(image.rank)
     out = plan.empty(image.shape, image.dtype, image.order, last)
-    value = gain and formula("x * gain", x=Result(), gain=gain.expand(image.shape).permute(last))
+    value = formula("x * gain", x=Result(), gain=gain.expand(image.shape).permute(last)) if gain else None
     pixels = plan.channels_last(image).permute(last)
     normalise_rows(plan, Mode.RMS_NORM, pixels, image.shape[1], out.permute(last), value, epsilon)
     return out

@@ -10,14 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
+from comfyui_vulkan.kitchen.transformer import gated, split_heads
 from comfyui_vulkan.lowbit.weights import packed
 from qlinear_op.kernels.planners import linear
-from vk_runtime.backend.operators.formulas import REAL
 from vk_runtime.backend.planning import planned
 from vk_runtime.kernels.core.expression import Result, formula
-from vk_runtime.kernels.core.notation import compute
 from vk_runtime.kernels.core.plan import Plan
-from vk_runtime.kernels.core.storage import Arithmetic
 from vk_runtime.kernels.core.view import Unsupported, View
 from vk_runtime.kernels.norm.rows import Mode, normalise_rows
 from vk_runtime.kernels.rotary.rotate import Norm, rotate
@@ -52,8 +50,7 @@ def _before_attention(plan: Plan, x: View, matrices: View, key_place: View, valu
     """Fills the token's places in the cache, and returns its query. All three are [batch, heads, 1, size]."""
     norm, *projections, query_norm, key_norm = parts
     x, size = _normalise(plan, x, norm), key_place.shape[-1]
-    flat = [linear(plan, x, *projection) for projection in projections]
-    query, key, value = (view.split(-1, view.shape[-1] // size, size).move(2, 1) for view in flat)
+    query, key, value = (split_heads(linear(plan, x, *projection), size) for projection in projections)
     plan.map(value_place, value)
     rotate(plan, key, matrices, key_place, True, key_norm and Norm(*key_norm))
     rotate(plan, query, matrices, out := plan.empty(query.shape, x.dtype), True, query_norm and Norm(*query_norm))
@@ -66,13 +63,11 @@ def _after_attention(plan: Plan, x: View, attended: View, *parts: Part) -> View:
     joined = plan.reshape(attended, (x.shape[0], 1, attended.count // x.shape[0]))
     x = _add(plan, x, _normalise(plan, linear(plan, joined, *output), attention_norm))
     normalised = _normalise(plan, x, norm)
-    gate, up = linear(plan, normalised, *gate), linear(plan, normalised, *up)
-    gated = formula("gate * up", gate=compute(REAL[activation], Arithmetic.FLOAT, self=gate), up=up)
-    hidden = plan.map(plan.empty(up.shape, x.dtype), gated)
+    hidden = gated(plan, activation, linear(plan, normalised, *gate), linear(plan, normalised, *up))
     return _add(plan, x, _normalise(plan, linear(plan, hidden, *down), feed_forward_norm))
 
 
-def _describe(block: Any, device: torch.device) -> Layer:
+def _describe(block: Any, device: torch.device, dtype: torch.dtype) -> Layer:
     """Refuses a block that is offloaded, or that has more to it than its weights: a LoRA, a hook, another's class."""
     for module in list(block.modules())[1:]:
         hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
@@ -88,7 +83,7 @@ def _describe(block: Any, device: torch.device) -> Layer:
         return bias, None, None, *weight
 
     def norm(module: Any) -> Part:
-        return module and ((module.weight + 1.0 if module.add else module.weight).to(device), module.eps)
+        return module and ((module.weight + 1.0 if module.add else module.weight).to(device, dtype), module.eps)
 
     attention, mlp, probe = block.self_attn, block.mlp, torch.linspace(-3, 3, 7, device="cpu")
     activation = next((name for name, f in _ACTIVATIONS.items() if torch.equal(f(probe), mlp.activation(probe))), None)
@@ -124,10 +119,10 @@ def decode(block: Any, x: Tensor, tables: Any, cache: Any, window: int | None) -
     start = max(0, index + 1 - window) if window else 0
     try:
         if not layer:
-            layer = _layers[keys] = _describe(block, x.device)
+            layer = _layers[keys] = _describe(block, x.device, x.dtype)
         query = _before_attention(x, matrices, keys.narrow(2, index, 1), values.narrow(2, index, 1), *layer.before)
-        seen = (tensor.narrow(2, start, index + 1 - start) for tensor in (keys, values))
-        attended = functional.scaled_dot_product_attention(query, *seen, enable_gqa=True)
+        seen_keys, seen_values = (tensor.narrow(2, start, index + 1 - start) for tensor in (keys, values))
+        attended = functional.scaled_dot_product_attention(query, seen_keys, seen_values, enable_gqa=True)
         return _after_attention(x, attended, *layer.after), (keys, values, index + 1)
     except Unsupported:
         _layers[keys] = None

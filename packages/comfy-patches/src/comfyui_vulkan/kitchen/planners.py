@@ -31,7 +31,7 @@ class Rope:
         if not self.halves and x.rank > 2 and freqs_cis.rank > 2 and 1 != x.shape[2] < freqs_cis.shape[2]:
             freqs_cis = freqs_cis.narrow(2, 0, x.shape[2])  # made for a longer sequence
         out = self._output(plan, x)
-        rotate(plan, x, freqs_cis, out, self.halves, scale and Norm(scale, epsilon))
+        rotate(plan, x, freqs_cis, out, self.halves, Norm(scale, epsilon) if scale else None)
         return out
 
     def two(self, plan: Plan, xq: View, xk: View, freqs_cis: View) -> tuple[View, View]:

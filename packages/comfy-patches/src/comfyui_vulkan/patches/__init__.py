@@ -22,6 +22,8 @@ PATCHES = [
     Patch("weights:evict_without_reading_back", "comfy.model_patcher", required=False),
     Patch("recovery:keep_worker_alive", "comfy.model_management"),
     Patch("reporting:show_banner", "comfy.model_management", on_cpu=True),
+    Patch("shortcuts:attend_without_views", "comfy.ldm.modules.attention", required=False),
+    Patch("shortcuts:fuse_geglu", "comfy.ldm.modules.attention", required=False),
     Patch("shortcuts:fuse_decoding", "comfy.text_encoders.llama", required=False),
     Patch("shortcuts:keep_krea_norms_narrow", "comfy.ldm.krea2.model", required=False),
     Patch("shortcuts:fuse_wan_vae_norms", "comfy.ldm.wan.vae", required=False),

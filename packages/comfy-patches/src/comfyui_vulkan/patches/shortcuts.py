@@ -1,5 +1,6 @@
 """The same results from fewer operators, where a model's own code costs measurably more."""
 
+import functools
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
@@ -9,14 +10,49 @@ from torch import Tensor
 
 from comfyui_vulkan.kitchen import decoding
 from comfyui_vulkan.kitchen.channels import channel_norm
+from comfyui_vulkan.kitchen.transformer import geglu, joined_attention
 from comfyui_vulkan.patching import Editor
 from vk_runtime.kernels.core.view import Unsupported
 
+_IGNORED = frozenset({"attn_precision", "transformer_options", "_inside_attn_wrapper"})  # by attention_pytorch
 _SHORTEST_VECTOR = 1e-12  # torch.nn.functional.normalize divides by no less
 
 
 def _can_fuse(x: Tensor) -> bool:
-    return x.device.type == "vk" and not torch.is_grad_enabled()
+    """Shortcuts go past PyTorch's dispatcher, and so past gradients, autocast and subclasses."""
+    past_nothing = type(x) is Tensor and not torch.is_grad_enabled() and not torch.is_autocast_enabled("vk")
+    return past_nothing and x.device.type == "vk"
+
+
+def attend_without_views(attention: ModuleType, edit: Editor) -> None:
+    """ComfyUI makes eleven views to split and join the heads, and a UNet's step is bound by the host's time."""
+    names = ("attention_pytorch", "optimized_attention", "optimized_attention_masked")
+    edit.expect(attention, "wrap_attn", *names)
+    stock = attention.attention_pytorch
+    edit.expect(stock, "__wrapped__")
+    original = stock.__wrapped__  # without the look for an override, which wrap_attn adds again
+
+    @attention.wrap_attn
+    @functools.wraps(original)
+    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any) -> Tensor:
+        plain = not args and all(name in _IGNORED or value is None or value is False for name, value in kwargs.items())
+        if plain and _can_fuse(q):
+            with suppress(Unsupported):
+                return joined_attention(q, k, v, heads)
+        return original(q, k, v, heads, *args, **kwargs)
+
+    edit.set(attention, **{name: attend for name in names if getattr(attention, name) is stock})
+
+
+def fuse_geglu(attention: ModuleType, edit: Editor) -> None:
+    edit.expect(attention, "GEGLU")
+
+    @edit.wrap(attention.GEGLU)
+    def forward(original: Any, self: Any, x: Tensor) -> Tensor:
+        if _can_fuse(x):
+            with suppress(Unsupported):
+                return geglu(self.proj(x))
+        return original(self, x)
 
 
 def fuse_decoding(llama: ModuleType, edit: Editor) -> None:

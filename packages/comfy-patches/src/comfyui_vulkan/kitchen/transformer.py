@@ -1,0 +1,41 @@
+"""Parts of a transformer block, each as one operator without the views around it."""
+
+from vk_runtime.backend.operators.attention import attention
+from vk_runtime.backend.operators.formulas import REAL
+from vk_runtime.backend.planning import planned
+from vk_runtime.kernels.core.expression import formula
+from vk_runtime.kernels.core.notation import compute
+from vk_runtime.kernels.core.plan import Plan
+from vk_runtime.kernels.core.storage import Arithmetic, require_floats
+from vk_runtime.kernels.core.view import Unsupported, View
+
+
+def split_heads(view: View, size: int) -> View:
+    """[batch, tokens, heads * size] as [batch, heads, tokens, size]."""
+    return view.split(-1, view.shape[-1] // size, size).move(2, 1)
+
+
+def gated(plan: Plan, activation: str, gate: View, x: View) -> View:
+    """`activation` is a row of the runtime's elementwise formulas."""
+    require_floats(gate.dtype, x.dtype)
+    activated = compute(REAL[activation], Arithmetic.FLOAT, self=gate)
+    return plan.map(plan.empty(x.shape, x.dtype), formula("x * gate", x=x, gate=activated))
+
+
+@planned
+def joined_attention(plan: Plan, query: View, key: View, value: View, heads: int) -> View:
+    """The three, and the result, are [batch, tokens, heads * size]."""
+    views = (query, key, value)
+    if query.rank != 3 or any(view.rank != 3 or view.shape[::2] != query.shape[::2] for view in views):
+        raise Unsupported("other shapes")
+    if not query.count or query.shape[-1] % heads:
+        raise Unsupported("invalid arguments")
+    out = attention(plan, *(split_heads(view, query.shape[-1] // heads) for view in views))
+    return plan.reshape(out.move(1, 2), query.shape)
+
+
+@planned
+def geglu(plan: Plan, both: View) -> View:
+    """The first half of the last dimension, times the GELU of the second."""
+    half = both.shape[-1] // 2
+    return gated(plan, "gelu none", both.narrow(-1, half, half), both.narrow(-1, 0, half))
