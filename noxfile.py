@@ -49,6 +49,12 @@ def opinfo(session: nox.Session) -> None:
 
 
 @nox.session
+def models(session: nox.Session) -> None:
+    """Compare every small model with stock ComfyUI in 16 bits too, in each tier."""
+    session.run("pytest", "tests/models/test_models.py", *session.posargs, env={"MODELS_ALL": "1"})
+
+
+@nox.session
 def amd(session: nox.Session) -> None:
     """Compile the kernels for AMD cards, without one."""
     session.run("python", "-m", "benchmarks.amd_compile", *session.posargs)
