@@ -67,6 +67,8 @@ def call(function, sample, convert):
     # Some samples keep an argument on the CPU because every device wants it there.
     if function is torch.tensor_split:
         args = sample.args
+    if function in (torch.sort, torch.argsort):  # else the order of ties is free
+        args, kwargs = (), dict(zip(("dim", "descending"), args, strict=False)) | kwargs | {"stable": True}
     torch.manual_seed(0)
     return tree_leaves(function(first, *args, **kwargs))
 
