@@ -44,6 +44,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--sides", type=sides, default="vulkan,cuda,sdcpp", help=f"any of {','.join(SIDES)}")
     parser.add_argument("--steps", type=int, help="timed steps or decodes, after the first")
     parser.add_argument("--profile", action="store_true", help="print one step's kernels, from GPU timestamps")
+    parser.add_argument("--resize", action="store_true", help="also time a first step at a new size and prompt length")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here, after each side")
     parser.add_argument("--flags", type=shlex.split, default="", help='for ComfyUI, as in --flags="--force-fp32"')
     parser.add_argument("--tiny", action="store_true", help="shrunk models and pictures, to try the benchmark out")
@@ -140,7 +141,7 @@ def main() -> int:
             began = time.monotonic()
             if writer and side.startswith("sdcpp"):
                 writer.wait()
-            job = Job(side, str(folder), str(folder / f"{side}.jsonl"), options.profile, jobs[side])
+            job = Job(side, str(folder), str(folder / f"{side}.jsonl"), options.profile, options.resize, jobs[side])
             found[side] = run_side(process, job, options.timeout)
             medians = results.table(jobs[side], {side: found[side]})
             print(f"{side} took {time.monotonic() - began:.0f} s\n{medians}\n", file=sys.stderr, flush=True)

@@ -72,7 +72,8 @@ def time_one(workload: Workload, job: Job) -> Record:
             run(workload, 1, mark)
         record.profile = [list(row) for row in profile.rows]
         print(f"\n{job.side}, {workload.label}, one step:\n{profile.table()}", flush=True)
-    record.resizing = first_step(workload.resized()) - first_step(workload.resized())
+    if job.resize:
+        record.resizing = first_step(workload.resized()) - first_step(workload.resized())
     return record
 
 

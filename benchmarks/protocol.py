@@ -48,6 +48,7 @@ class Job:
     folder: str
     records: str
     profile: bool
+    resize: bool
     workloads: list[Workload]
 
 
