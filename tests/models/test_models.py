@@ -69,6 +69,7 @@ CASES = [
     Case(("pixels:round_trip", "wan", 5, 32, 48), VAE),
     Case(("pixels:round_trip", "wan2.2", 5, 32, 48), VAE),
     Case(("pixels:round_trip", "ltxv", 9, 64, 96), VAE),
+    Case(("pixels:sized", 512, 832), VAE),
     Case(("pixels:tiled", "sd", 4, 6), VAE),
     Case(("pixels:tiled", "wan", 3, 4, 6), VAE),
     Case(("pixels:tiled", "wan2.2", 3, 2, 4), VAE),
@@ -162,7 +163,7 @@ def test_text_generation(run, name, sampling, setting):
 
 @pytest.mark.parametrize("setting", settings())
 @pytest.mark.parametrize(
-    "scene", [("diffusion:sized", "sdxl"), ("diffusion:sized", "flux"), ("pixels:sized",)], ids=" ".join
+    "scene", [("diffusion:sized", "sdxl"), ("diffusion:sized", "flux"), *[("pixels:sized",)] * EVERYTHING], ids=" ".join
 )
 def test_512x832_is_as_right_as_512x512(run, scene, setting):
     square, tall = (assert_agree(setting, *run(setting, (*scene, 512, height), {"attention"})) for height in (512, 832))
