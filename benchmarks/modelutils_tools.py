@@ -194,7 +194,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of `speed`")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    parts = {
+    parts: dict[str, Callable[[], None]] = {
         "speed": partial(speed, arguments.folder, arguments.only, arguments.rounds),
         "tools": partial(tools, arguments.folder, arguments.only),
         "memory": partial(memory, arguments.folder, arguments.only),
