@@ -4,7 +4,6 @@ import argparse
 import json
 import re
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -59,19 +58,16 @@ def main() -> int:
                 if failed := re.findall(r"self-test.*FAILED.*", server.log):
                     raise RuntimeError("\n".join(failed))
                 outcome = server.run(workflow)
-                began = time.perf_counter()
-                server.run(text_to_image(width=size, height=size, steps=steps, seed=2))
             except (RuntimeError, TimeoutError) as error:
                 figures[name] = {"passed": False, "error": str(error)}
+                print(name, error, flush=True)
                 continue
-            seconds = time.perf_counter() - began
             pictures[name] = outcome.tensor("pixels")
             decibels = psnr(pictures[name], expected)
             passed = decibels >= PRECISIONS[precision][1] and outcome.ran_on_gpu
-            figures[name] = {"passed": passed, "psnr": decibels, "second_prompt_s": seconds, "calls": outcome.calls}
+            figures[name] = {"passed": passed, "psnr": decibels, "calls": outcome.calls}
+            print(name, json.dumps(figures[name]), flush=True)
 
-    for name, found in figures.items():
-        print(name, found.get("error") or json.dumps(found))
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
         (options.out / "accuracy.json").write_text(json.dumps(figures, indent=1))

@@ -4,7 +4,6 @@ import argparse
 import json
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -56,9 +55,7 @@ def peak_ram(server: Server) -> Iterator[dict[str, float]]:
 
 def measure(server: Server, size: int, time_loading: bool) -> tuple[dict[str, Any], Outcome]:
     def seconds(serial: int) -> float:
-        began = time.perf_counter()
-        server.run(workflow(size, serial, []))
-        return round(time.perf_counter() - began, 2)
+        return server.run(workflow(size, serial, [])).seconds
 
     figures: dict[str, Any] = {}
     with peak_ram(server) as figures["ram"]:

@@ -127,6 +127,7 @@ class Server:
         return prompt_id
 
     def outcome(self, prompt_id: str, log_from: int = 0) -> "Outcome":
+        self.wait_for(lambda: "Prompt executed" in self.log[log_from:])  # requests would slow the worker thread
         history = self.wait_for(lambda: self.get(f"/history/{prompt_id}").get(prompt_id))
         return Outcome(self, history, self.log[log_from:])
 
@@ -153,6 +154,12 @@ class Outcome:
         if "execution_interrupted" in messages:
             return "interrupted"
         return messages["execution_error"]["exception_message"] if "execution_error" in messages else None
+
+    @property
+    def seconds(self) -> float:
+        """By the server's clock."""
+        times = [message["timestamp"] for _, message in self.history["status"]["messages"]]
+        return (times[-1] - times[0]) / 1000
 
     @property
     def calls(self) -> dict[str, Any]:
@@ -183,11 +190,13 @@ def node(kind: str, **inputs: Any) -> dict[str, Any]:
     return {"class_type": kind, "inputs": inputs}
 
 
-def text_to_image(checkpoint: str = "sd15.safetensors", width: int = 64, height: int = 64, **sampling: Any) -> Workflow:
-    """ComfyUI's default workflow, which here also saves its latent. `sampling` overrides KSampler's inputs."""
+def text_to_image(
+    checkpoint: str = "sd15.safetensors", width: int = 64, height: int = 64, probes: bool = True, **sampling: Any
+) -> Workflow:
+    """ComfyUI's default workflow. `probes` also save its latent and pixels. `sampling` overrides KSampler's inputs."""
     defaults = {"seed": 1, "steps": 3, "cfg": 7.0, "sampler_name": "euler", "scheduler": "normal", "denoise": 1.0}
     links = {"model": ["loader", 0], "positive": ["positive", 0], "negative": ["negative", 0]}
-    return {
+    made = {
         "loader": node("CheckpointLoaderSimple", ckpt_name=checkpoint),
         "positive": node("CLIPTextEncode", clip=["loader", 1], text="a lighthouse at dusk, (oil painting:1.2)"),
         "negative": node("CLIPTextEncode", clip=["loader", 1], text="text, watermark"),
@@ -197,6 +206,7 @@ def text_to_image(checkpoint: str = "sd15.safetensors", width: int = 64, height:
         "latent": node("SaveLatent", samples=["sampler", 0], filename_prefix="latent"),
         **save_picture("decode"),
     }
+    return {name: entry for name, entry in made.items() if probes or name not in ("latent", "probe", "pixels")}
 
 
 def save_picture(source: str) -> Workflow:

@@ -19,6 +19,7 @@ from benchmarks.seeded import write_checkpoints, write_lora
 from benchmarks.server import Outcome, Server, Workflow, conclude, node, text_to_image
 
 ROUNDS = 6
+REPEATED_SEED = 1
 SIZES = [(512, 512), (512, 832), (768, 448), (1024, 1024), (640, 640), (384, 512), (576, 512)]
 LORA_STRENGTHS = [0.0, 0.6, 1.0]
 GROWTH = 1.1  # allowed over the second round's memory; the first still fills caches
@@ -34,7 +35,9 @@ class Reading(NamedTuple):
 def workflow(model: str, size: tuple[int, int], strength: float, seed: int, steps: int = 1) -> Workflow:
     file = f"{model}.safetensors"
     lora = node("LoraLoaderModelOnly", model=["loader", 0], lora_name=file, strength_model=strength)
-    return text_to_image(file, *size, model=["lora", 0], seed=seed, steps=steps) | {"lora": lora}
+    return text_to_image(file, *size, probes=seed == REPEATED_SEED, model=["lora", 0], seed=seed, steps=steps) | {
+        "lora": lora
+    }
 
 
 def cancel_midway(server: Server, endless: Workflow) -> float:
@@ -44,7 +47,7 @@ def cancel_midway(server: Server, endless: Workflow) -> float:
     server.wait_for(lambda: re.search(r"\| [1-9]\d*/\d+ \[", server.log[log_from:]))  # the progress bar has moved
     began = time.perf_counter()
     server.post("/interrupt")
-    if (error := server.outcome(prompt_id).error) != "interrupted":
+    if (error := server.outcome(prompt_id, log_from).error) != "interrupted":
         raise RuntimeError(f"The prompt was not cancelled: {error}")
     return time.perf_counter() - began
 
@@ -64,8 +67,10 @@ def main() -> int:
     options = parser.parse_args()
     models = ["sd15"] if options.tiny else ["sdxl", "sd15"]
     sizes = [(width // 128 * 8, height // 128 * 8) for width, height in SIZES] if options.tiny else SIZES
-    per_model = max(1, math.ceil((options.prompts / ROUNDS - 1) / len(models)) - 1)  # beside cancels and the repeat
-    readings, cancels, strays, seeds = [], [], [], itertools.count(2)
+    # Pictures in a round, beside its cancels and the repeat. SDXL, which is streamed and slow, makes one of each size.
+    counts = dict.fromkeys(models[:-1], len(sizes))
+    counts["sd15"] = max(1, math.ceil(options.prompts / ROUNDS) - 1 - len(models) - sum(counts.values()))
+    readings, cancels, strays, seeds = [], [], [], itertools.count(REPEATED_SEED + 1)
 
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "models")
@@ -84,20 +89,20 @@ def main() -> int:
 
             for number in range(ROUNDS):
                 began = time.perf_counter()
-                for model in models:
-                    for index in range(per_model):
-                        strength = LORA_STRENGTHS[index * len(LORA_STRENGTHS) // per_model]
+                for model, count in counts.items():
+                    for index in range(count):
+                        strength = LORA_STRENGTHS[index * len(LORA_STRENGTHS) // count]
                         run(workflow(model, sizes[index % len(sizes)], strength, next(seeds)))
                     cancels.append(cancel_midway(server, workflow(model, sizes[0], 1.0, next(seeds), steps=1000)))
-                pixels = run(workflow("sd15", sizes[0], 0.6, seed=1, steps=4)).tensor("pixels")
+                pixels = run(workflow("sd15", sizes[0], 0.6, REPEATED_SEED, steps=4)).tensor("pixels")
                 readings.append(Reading(hashlib.sha256(pixels.tobytes()).hexdigest()[:12], *memory_at_rest(server)))
                 took = f"{time.perf_counter() - began:.0f} s, Cancel within {max(cancels):.2f} s"
                 print(f"round {number + 1}, {took}: {readings[-1]} (MiB)", *strays[:1], flush=True)
 
-    count = ROUNDS * (1 + len(models) * (per_model + 1))
+    total = ROUNDS * (1 + len(models) + sum(counts.values()))
     return conclude(
         {
-            f"all {count} prompts ran wholly on the GPU ({len(strays)} did not)": not strays,
+            f"of {total} prompts, each that ended ran wholly on the GPU ({len(strays)} did not)": not strays,
             "the same seed gives the same bytes": len({reading.digest for reading in readings}) == 1,
             "VRAM stays flat": readings[-1].vram <= readings[1].vram * GROWTH,
             "RAM stays flat": readings[-1].ram <= readings[1].ram * GROWTH,

@@ -1,6 +1,7 @@
 """Self-tests and the choice of device, on a driver that is made to miscompute."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -129,10 +130,19 @@ def test_force_and_another_tier_test_again(driver, monkeypatch):
 @pytest.mark.parametrize(("gpu_seconds", "chosen"), [(0.5, True), (2.0, False)])
 def test_auto_takes_only_a_faster_gpu(driver, monkeypatch, gpu_seconds, chosen):
     pose_as(monkeypatch, kind="integrated")
-    monkeypatch.setattr(selftest, "_seconds", lambda trial, dtype, on, wait: gpu_seconds if on.type == "vk" else 1.0)
+    monkeypatch.setattr(selftest, "_seconds", lambda call, wait: gpu_seconds if wait else 1.0)
     found = selection.select("auto")
     assert bool(found.gpus) == chosen
     assert chosen or "has 0.50x the CPU's speed" in found.why_cpu
+
+
+def test_idle_gpu_is_timed_at_its_full_clock(driver, monkeypatch):
+    adapter = dataclasses.replace(torch.vk.get_device_properties(), kind="integrated")
+    monkeypatch.setattr(torch.vk, "get_device_properties", lambda device: adapter)
+    monkeypatch.setattr(selftest, "WARM_UP_SECONDS", 0.2)
+    speeds = itertools.chain([3.0], itertools.repeat(0.5))
+    monkeypatch.setattr(selftest, "_seconds", lambda call, wait: next(speeds) if wait else 1.0)
+    assert selection.select("auto").gpus
 
 
 @pytest.mark.parametrize(("facts", "reason"), [({"driver": "dzn", "kind": "discrete"}, "dzn"), ({}, "software driver")])

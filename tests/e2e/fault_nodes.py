@@ -24,6 +24,7 @@ from vk_runtime.driver.queue import Queue
 from vk_runtime.driver.transfer import Transfers
 
 hoard = []
+[recovery] = [found for found in gc.get_objects() if type(found) is Recovery]
 
 
 def replace(owner, name):
@@ -110,7 +111,6 @@ def unplug():
 
 def keep_what_recovery_learns():
     """So that mend() can undo what otherwise lasts until a restart."""
-    [recovery] = [found for found in gc.get_objects() if type(found) is Recovery]
     session = recovery._session
     for state in (recovery._strikes, session.selection.gpus[0].verdicts):
         mock.patch.dict(state).start()

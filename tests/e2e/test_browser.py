@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from safetensors.torch import load_file
 
-from benchmarks.server import text_to_image
+from benchmarks.seeded import write_lora
+from benchmarks.server import node
+from e2e.prompts import short_prompt
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
@@ -14,45 +17,54 @@ expect.set_options(timeout=120_000)
 
 
 @pytest.fixture(scope="module")
-def server(start_server):
-    return start_server(front_end=True)
-
-
-@pytest.fixture(scope="module")
 def page(server):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
         context = browser.new_context(
-            viewport={"width": 1500, "height": 950}, permissions=["clipboard-read", "clipboard-write"]
+            viewport={"width": 1280, "height": 800},
+            reduced_motion="reduce",
+            permissions=["clipboard-read", "clipboard-write"],
         )
         context.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         context.set_default_timeout(120_000)
-        server.post("/settings", {"Comfy.TutorialCompleted": True})
+        # Drawn in software, the canvas would take a core from the server.
+        calm = {"LiteGraph.Canvas.MaximumFps": 1, "Comfy.Minimap.Visible": False}
+        server.post("/settings", {"Comfy.TutorialCompleted": True, **calm})
         page = context.new_page()
         page.goto(server.url)
         page.wait_for_function("() => window.app?.graph && document.querySelector('.vulkan-tab-button')")
         yield page
+        page.screenshot(path=server.data / "last.png")
         browser.close()
+
+
+def numbered(workflow):
+    """The page shows results only for nodes whose names are numbers."""
+    numbers = {name: str(number) for number, name in enumerate(workflow, 1)}
+
+    def relinked(inputs):
+        return {key: [numbers[value[0]], value[1]] if type(value) is list else value for key, value in inputs.items()}
+
+    return {numbers[name]: entry | {"inputs": relinked(entry["inputs"])} for name, entry in workflow.items()}
 
 
 def open_and_run(page, workflow, folder):
     """Opens a workflow file, as with Ctrl+O, and presses Run."""
     path = folder / "workflow.json"
-    path.write_text(json.dumps(workflow))
+    path.write_text(json.dumps(numbered(workflow)))
     page.set_input_files("#comfy-file-input", path)
-    kinds = sorted(node["class_type"] for node in workflow.values())
+    kinds = sorted(entry["class_type"] for entry in workflow.values())
     page.wait_for_function("kinds => `${app.graph.nodes.map(node => node.type).sort()}` == `${kinds}`", arg=kinds)
+    page.evaluate("() => app.extensionManager.command.execute('Comfy.Canvas.FitView')")  # unseen nodes show nothing
     page.get_by_test_id("queue-button").click()
 
 
 def test_picture_and_panel(server, page, tmp_path):
     page.evaluate("() => app.api.addEventListener('progress', event => window.progress = event.detail)")
-    workflow = text_to_image()
-    for probe in ("latent", "probe", "pixels"):
-        del workflow[probe]
+    workflow = short_prompt(steps=3, probes=False)
     open_and_run(page, workflow, tmp_path)
     page.wait_for_function("() => window.progress?.value == 3")
-    page.wait_for_function("() => app.graph.findNodesByType('SaveImage')[0].imgs?.[0].naturalWidth == 64")
+    page.wait_for_function("() => app.graph.findNodesByType('SaveImage')[0].imgs?.[0].naturalWidth == 32")
 
     page.locator(".vulkan-tab-button").click()
     panel = page.locator(".vulkan-panel")
@@ -66,4 +78,18 @@ def test_picture_and_panel(server, page, tmp_path):
 
 
 def test_model_tool(server, page, models, tmp_path):
-    pass
+    write_lora(models / "checkpoints" / "sd15.safetensors", models / "loras" / "part.safetensors")
+    page.evaluate("() => app.refreshComboInNodes()")
+    merge = node("ModelUtilsLoraMerge", lora_1="part.safetensors", lora_2="part.safetensors", output_name="whole")
+    open_and_run(page, {"merge": merge}, tmp_path)
+    page.wait_for_function("() => JSON.stringify(app.nodeOutputs).includes('whole')")
+    page.screenshot(path=tmp_path / "tool.png")
+    assert load_file(models / "loras" / "whole.safetensors")
+
+
+def test_example_workflows_are_offered(server):
+    names = server.get("/api/workflow_templates")["modelutils"]
+    assert names
+    for name in names:
+        kinds = {entry["type"] for entry in server.get(f"/api/workflow_templates/modelutils/{name}.json")["nodes"]}
+        assert any(kind.startswith("ModelUtils") for kind in kinds)

@@ -1,6 +1,7 @@
 """Checks each kind of kernel against the CPU on the user's own driver, and times it."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import time
@@ -21,6 +22,7 @@ from vk_runtime.kernels.core import tuned
 
 # Of the largest element. Two roundings of the result's type, which a miscompiled kernel misses by far.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+WARM_UP_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,9 @@ def verdicts(index: int, *, fresh: bool, timed: bool) -> dict[str, Verdict]:
     else:
         found = {}
         for name, kind in KINDS.items():
-            found[name] = _examine(name, kind, torch.device("vk", index), found, timed)
+            found[name] = _examine(name, kind, torch.device("vk", index), found)
+        if timed:
+            found = _timed(found, torch.device("vk", index))
         vk_runtime.statistics.take()
         vk.empty_cache()
         if timed:
@@ -69,7 +73,7 @@ def verdicts(index: int, *, fresh: bool, timed: bool) -> dict[str, Verdict]:
     return found
 
 
-def _examine(name: str, kind: Kind, device: torch.device, earlier: dict[str, Verdict], timed: bool) -> Verdict:
+def _examine(name: str, kind: Kind, device: torch.device, earlier: dict[str, Verdict]) -> Verdict:
     adapter = vk.get_device_properties(device)
     verdict = Verdict()
     checks = [*kind.edges, kind.typical, *kind.variants]
@@ -100,11 +104,28 @@ def _examine(name: str, kind: Kind, device: torch.device, earlier: dict[str, Ver
         fault = first_fault()
     verdict = dataclasses.replace(verdict, fault=fault)
     enforce({name: verdict}, device.index)
-    if not timed:
-        return verdict
-    cpu_seconds = _seconds(kind.typical, torch.float32, torch.device("cpu"), lambda: None)
-    gpu_seconds = None if fault else _seconds(kind.typical, torch.float16, device, lambda: vk.synchronize(device))
-    return dataclasses.replace(verdict, gpu_seconds=gpu_seconds, cpu_seconds=cpu_seconds)
+    return verdict
+
+
+def _timed(found: dict[str, Verdict], device: torch.device) -> dict[str, Verdict]:
+    """An idle GPU runs at a fraction of its clock, so it is loaded first, and timed before the CPU lets it rest."""
+
+    def call(kind: str, dtype: torch.dtype, on: torch.device | str) -> Callable[[], torch.Tensor]:
+        trial = KINDS[kind].typical
+        return functools.partial(trial.function, *(tensor.to(on) for tensor in trial.inputs(dtype)))
+
+    calls = {kind: call(kind, torch.float16, device) for kind, verdict in found.items() if not verdict.fault}
+    wait = functools.partial(vk.synchronize, device)
+    if "linear" in calls and vk.get_device_properties(device).kind != "cpu":
+        until = time.monotonic() + WARM_UP_SECONDS
+        while time.monotonic() < until:
+            _seconds(calls["linear"], wait)
+    on_gpu = {kind: _seconds(each, wait) for kind, each in calls.items()}
+    on_cpu = {kind: _seconds(call(kind, torch.float32, "cpu"), None) for kind in found}
+    return {
+        kind: dataclasses.replace(verdict, gpu_seconds=on_gpu.get(kind), cpu_seconds=on_cpu[kind])
+        for kind, verdict in found.items()
+    }
 
 
 def _compare(kind: str, trial: Trial, dtype: torch.dtype, device: torch.device) -> str | None:
@@ -119,19 +140,21 @@ def _compare(kind: str, trial: Trial, dtype: torch.dtype, device: torch.device) 
     return f"{wrong} of {result.numel()} values are wrong" if wrong else None
 
 
-def _seconds(trial: Trial, dtype: torch.dtype, device: torch.device, wait: Callable[[], None]) -> float:
+def _seconds(call: Callable[[], torch.Tensor], wait: Callable[[], None] | None) -> float:
     """The time of one call, in a series long enough to hide the wait at its end."""
-    inputs = [tensor.to(device) for tensor in trial.inputs(dtype)]
-    trial.function(*inputs).cpu()
-    calls = 1
-    while True:
+
+    def series(count: int) -> float:
         start = time.perf_counter()
-        results = [trial.function(*inputs) for _ in range(calls)]  # kept, or the runtime could skip the work
-        wait()
-        elapsed = time.perf_counter() - start
-        if elapsed > 0.02 or len(results) == 16:
-            return elapsed / calls
-        calls *= 4
+        _results = [call() for _ in range(count)]  # kept, or the runtime could skip the work
+        if wait:
+            wait()
+        return time.perf_counter() - start
+
+    series(1)
+    count = 1
+    while (elapsed := series(count)) < 0.02 and count < 16:
+        count *= 4
+    return elapsed / count
 
 
 def _cache_entry(index: int) -> str:

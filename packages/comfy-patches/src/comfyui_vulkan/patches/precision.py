@@ -1,7 +1,8 @@
 """Which floating-point types models are loaded in.
 
-Every tier stores fp16 and bf16, so models get the types that a recent CUDA card would give them. The exception is a
-card whose matrix units take fp16 alone: there fp16 comes first, and the overflow guards stand behind it.
+Every tier stores fp16 and bf16, so models get the types that a recent CUDA card would give them. A diffusion model
+that was made for bf16 keeps it: in fp16 many clip their activations, which no guard can see. A VAE does not, so on a
+card whose matrix units take fp16 alone it starts in fp16.
 """
 
 from types import ModuleType
@@ -17,8 +18,7 @@ def choose_dtypes(management: ModuleType, edit: Editor) -> None:
     edit.expect(management, "FORCE_FP32")
     adapter = edit.session.selection.gpus[0].adapter
     prefer_fp16 = adapter.tier == "matrix" and not adapter.bf16_matrix
-    edit.set(management, PRIORITIZE_FP16=prefer_fp16)
-    edit.set(management, extended_fp16_support=lambda: False)  # in fp16 Z-Image clips its activations, unseen by guards
+    edit.set(management, extended_fp16_support=lambda: False)  # it would offer fp16 to Z-Image
 
     @edit.wrap(management)
     def should_use_fp16(original: Any, device: Any = None, *args: Any, **kwargs: Any) -> bool:

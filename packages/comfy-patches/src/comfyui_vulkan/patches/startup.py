@@ -1,5 +1,6 @@
 """Flags, folders and bundled nodes. These patches run before ComfyUI imports PyTorch, so this file must not."""
 
+import gc
 import json
 import logging
 from importlib.util import find_spec
@@ -48,6 +49,16 @@ def add_model_tools(nodes: ModuleType, edit: Editor) -> None:
         failed: list[str] = await original()
         if not await nodes.load_custom_node(str(_node_pack()), module_parent="comfy_extras"):
             failed.append("modelutils")
+        return failed
+
+
+def shorten_collections(nodes: ModuleType, edit: Editor) -> None:
+    """ComfyUI collects garbage between prompts, and would walk the many objects that live as long as the process."""
+
+    @edit.wrap(nodes)
+    async def init_extra_nodes(original: Any, *args: Any, **kwargs: Any) -> Any:
+        failed = await original(*args, **kwargs)
+        gc.freeze()
         return failed
 
 
