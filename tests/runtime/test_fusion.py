@@ -72,7 +72,7 @@ def compare(seeds):
 
 
 def test_random_programs():
-    compare(range(30))
+    compare(range(100))
 
 
 def test_an_intermediate_that_nobody_holds_takes_no_memory():
