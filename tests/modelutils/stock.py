@@ -59,8 +59,8 @@ _CLIP = dict(hidden_size=32, intermediate_size=48, num_attention_heads=2, num_hi
 
 def _seeded(module):
     generator = torch.Generator().manual_seed(1)
-    for parameter in module.parameters():
-        parameter.data = torch.randn(parameter.shape, generator=generator) / 8
+    for tensor in (*module.parameters(), *filter(torch.is_floating_point, module.buffers())):  # both start unset
+        tensor.data = torch.randn(tensor.shape, generator=generator) / 8
     return module
 
 

@@ -50,7 +50,7 @@ BAD = {
     "GGUF": b"GGUF\3\0\0\0" + bytes(20),
     "not a safetensors file": b'{"error": "Unauthorized"}',
     "corrupt header": framed('{"a": '),
-    "recursion": framed('{"a": ' + "[" * 100_000),
+    "while decoding a JSON array": framed('{"a": ' + "[" * 100_000),
     "appears twice": framed(f'{{"a": {json.dumps(ENTRY)}, "a": {json.dumps(ENTRY)}}}'),
     "overlaps": framed({"a": ENTRY, "b": ENTRY}),
     "do not fit its shape": framed({"a": ENTRY | {"shape": [2]}}),
