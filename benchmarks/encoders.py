@@ -22,4 +22,7 @@ def text_encoder(model: type, tokenizer: type, **options: Any) -> Any:
     for name, weight in clip.cond_stage_model.named_parameters():
         if name.endswith("SelfAttention.q.weight"):  # T5 leaves the scale of its scores to these weights
             weight.data = weight / 8
+    for module in clip.cond_stage_model.modules():
+        if getattr(module, "add", False) is True:  # Gemma's norms store their gain less one
+            module.weight.data = module.weight - 1
     return clip

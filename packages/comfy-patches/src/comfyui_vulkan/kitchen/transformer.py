@@ -30,7 +30,8 @@ def joined_attention(plan: Plan, query: View, key: View, value: View, heads: int
         raise Unsupported("other shapes")
     if not query.count or query.shape[-1] % heads:
         raise Unsupported("invalid arguments")
-    out = attention(plan, *(split_heads(view, query.shape[-1] // heads) for view in views))
+    queries, keys, values = (split_heads(view, query.shape[-1] // heads) for view in views)
+    out = attention(plan, queries, keys, values)
     return plan.reshape(out.move(1, 2), query.shape)
 
 
