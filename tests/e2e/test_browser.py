@@ -34,7 +34,6 @@ def page(server):
         page.goto(server.url)
         page.wait_for_function("() => window.app?.graph && document.querySelector('.vulkan-tab-button')")
         yield page
-        page.screenshot(path=server.data / "last.png")
         browser.close()
 
 
@@ -55,7 +54,6 @@ def open_and_run(page, workflow, folder):
     page.set_input_files("#comfy-file-input", path)
     kinds = sorted(entry["class_type"] for entry in workflow.values())
     page.wait_for_function("kinds => `${app.graph.nodes.map(node => node.type).sort()}` == `${kinds}`", arg=kinds)
-    page.evaluate("() => app.extensionManager.command.execute('Comfy.Canvas.FitView')")  # unseen nodes show nothing
     page.get_by_test_id("queue-button").click()
 
 
@@ -64,12 +62,17 @@ def test_picture_and_panel(server, page, tmp_path):
     workflow = short_prompt(steps=3, probes=False)
     open_and_run(page, workflow, tmp_path)
     page.wait_for_function("() => window.progress?.value == 3")
-    page.wait_for_function("() => app.graph.findNodesByType('SaveImage')[0].imgs?.[0].naturalWidth == 32")
+    page.wait_for_function("() => Object.keys(app.nodeOutputs).length")
+    save = "app.graph.findNodesByType('SaveImage')[0]"
+    page.evaluate(f"() => app.canvas.centerOnNode({save})")  # a node fetches its picture when it is drawn
+    page.wait_for_function(f"() => {save}.imgs?.[0].naturalWidth == 32")
 
     page.locator(".vulkan-tab-button").click()
     panel = page.locator(".vulkan-panel")
     for text in ("vk:0 llvmpipe", "passed", "Last prompt", "KSampler", "convolution"):
         expect(panel).to_contain_text(text)
+    expect(panel.get_by_role("row", name="Tier")).to_contain_text("matrix")
+    expect(panel).not_to_contain_text("undefined")
     page.screenshot(path=tmp_path / "panel.png")
 
     page.get_by_role("button", name="Copy report").click()

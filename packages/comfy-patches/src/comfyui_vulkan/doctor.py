@@ -32,6 +32,7 @@ def report(found: Selection) -> dict[str, Any]:
         {
             "device": f"vk:{gpu.index}",
             "adapter": dataclasses.asdict(gpu.adapter),
+            "tier": gpu.adapter.tier,
             "precisions": gpu.precisions,
             "vram_source": gpu.vram_source,
             "self_tests": {

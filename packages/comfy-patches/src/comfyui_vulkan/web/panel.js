@@ -28,37 +28,38 @@ const size = (bytes) => (bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(2)} GiB
 const seconds = (value) => `${value.toFixed(2)} s`;
 const largestFirst = (counts) => Object.entries(counts).sort((a, b) => b[1] - a[1]);
 
-function describeDevice({ device, adapter, precisions, vram_source, self_tests }, { free, total, ours }) {
-  return [
-    ...section(`${device} ${adapter.name}`, [
-      ["Driver", `${adapter.driver} ${adapter.driver_info}`],
-      ["Tier", adapter.tier],
-      ["Precisions", precisions],
-      ["VRAM in use", element("meter", { max: total, value: total - free })],
-      ["Held by ComfyUI", size(ours)],
-      ["Free", `${size(free)} of ${size(total)}, from ${vram_source}`],
-    ]),
-    ...section("Self-tests", Object.entries(self_tests).map(([kind, test]) => [kind, test.summary])),
-  ];
+function describeDevice({ device, adapter, tier, precisions, vram_source }, { free, total, ours }) {
+  return section(`${device} ${adapter.name}`, [
+    ["Driver", `${adapter.driver} ${adapter.driver_info}`],
+    ["Tier", tier],
+    ["Precisions", precisions],
+    ["VRAM in use", element("meter", { max: total, value: total - free })],
+    ["Held by ComfyUI", size(ours)],
+    ["Free", `${size(free)} of ${size(total)}, from ${vram_source}`],
+  ]);
+}
+
+function describeSelfTests({ device, self_tests }) {
+  return section(`Self-tests of ${device}`, Object.entries(self_tests).map(([kind, test]) => [kind, test.summary]));
 }
 
 function describePrompt(prompt) {
   return [
     ...section(`Last prompt: ${seconds(prompt.seconds)}`, [
-      ...largestFirst(prompt.nodes).slice(0, 8).map(([node, time]) => [node, seconds(time)]),
+      ...largestFirst(prompt.nodes).slice(0, 6).map(([node, time]) => [node, seconds(time)]),
       ["Uploaded", size(prompt.uploaded_bytes)],
       ["Spilled to RAM", size(prompt.spilled_bytes)],
     ]),
-    ...section("Launches on the GPU", largestFirst(prompt.gpu)),
     ...section("Fell back to the CPU", largestFirst(prompt.cpu)),
     ...section("Computed again", largestFirst(prompt.recomputed)),
+    ...section("Launches on the GPU", largestFirst(prompt.gpu)),
   ];
 }
 
 function describe({ report, memory, last_prompt }) {
   if (!report.devices.length) return [element("h3", {}, "Running on the CPU"), report.problem];
   const devices = report.devices.flatMap((device, index) => describeDevice(device, memory[index]));
-  return [...devices, ...(last_prompt ? describePrompt(last_prompt) : [])];
+  return [...devices, ...(last_prompt ? describePrompt(last_prompt) : []), ...report.devices.flatMap(describeSelfTests)];
 }
 
 const fetchStatus = async () => (await api.fetchApi("/vulkan/status")).json();
