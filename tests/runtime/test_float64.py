@@ -56,6 +56,11 @@ def test_remainders_and_roots_are_exact():
         numpy.testing.assert_array_equal(x.to("vk").sqrt().cpu(), numpy.sqrt(x.numpy()))
 
 
+def test_floored_division():
+    x, y = seeded(200, dtype=torch.float64) * 9, seeded(200, dtype=torch.float64, seed=1)
+    check(lambda x, y: (x // y, x % y, x.logical_xor(y.round())), x, y, kind="elementwise")
+
+
 def test_integers_convert_exactly():
     whole = torch.tensor([0, 1, -1, 2**53 + 1, 2**53 + 3, -(2**62) - 513, 2**63 - 1025, -(2**63)])
     assert whole.to("vk").double().cpu().equal(whole.double())

@@ -92,6 +92,8 @@ def compare(op, function, sample, dtype):
         return  # not a valid call, which happens with the in-place forms
     actual = call(function, sample, moved)
     assert len(actual) == len(expected)
+    if op.name == "cov" and getattr(sample.kwargs.get("aweights"), "dtype", None) == torch.float32:
+        dtype = max(dtype, torch.float32, key=TOLERANCES.get)  # in which those weights are summed
     for place, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs or (ours != ours and theirs != theirs)

@@ -70,7 +70,7 @@ def glsl(source: str | ast.expr, arithmetic: Arithmetic) -> str:
             return f"{prefix}_{name}({of(operand)})" if f"{prefix}_{name}" in _LIBRARY else f"({symbol}{of(operand)})"
         case ast.BinOp(left, infix, right) | ast.Compare(left, [infix], [right]):
             symbol, name = _OPERATORS[type(infix)]
-            if f"{prefix}_{name}" in _LIBRARY:
+            if f"{prefix}_{name}" in _LIBRARY and not _is_truth(left):
                 return f"{prefix}_{name}({of(left)}, {of(right)})"
             return f"({of(left)} {symbol} {of(right)})"
     raise SyntaxError(f"Not a formula: {source}")
