@@ -164,6 +164,6 @@ def test_a_small_window_onto_vram_is_not_taken_for_all_of_it(open_device, monkey
     device = devices.gpu().device
     monkeypatch.setattr(vk, "vkGetPhysicalDeviceMemoryProperties", lambda handle: layout)
     monkeypatch.setattr(vk, "vkGetBufferMemoryRequirements", lambda *_: SimpleNamespace(memoryTypeBits=15))
-    vram, host = (type(device.vram.heap)(device._handle, adapter, host=host) for host in (False, True))
+    vram, host = (type(device.vram.heap)(device._handle, adapter, [0], host=host) for host in (False, True))
     assert (vram._type, vram.mapped, host._type, host.mapped) == (2, False, 3, True)
     assert vram.room() > 7 << 30

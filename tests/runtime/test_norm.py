@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from runtime.checks import FLOATS, check, laid_out, layouts, seeded
 
 dtypes = st.sampled_from(FLOATS)

@@ -99,7 +99,7 @@ def test_outstanding_work_is_bounded_so_that_cancel_is_prompt(open_device, monke
     wait = vk.vkWaitSemaphores
 
     def waiting(*arguments):
-        finished[0] = device.commands._value[0]
+        finished[0] = device.commands.timeline._value[0]
         return wait(*arguments)
 
     monkeypatch.setattr(vk, "vkWaitSemaphores", waiting)

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .adapter import Adapter
-from .api import chain, device_function, vk
+from .api import device_function, vk
 from .errors import DeviceLost, VulkanError
 from .launch import Step
 from .memory import Span
+from .timeline import Timeline
 
 LONGEST_DISPATCH = 0.1  # seconds; watchdogs reset a GPU after two
 _LONGEST_BATCH = 0.04
@@ -41,16 +42,12 @@ class Batch:
 
 
 class Commands:
-    def __init__(self, device: Any, adapter: Adapter, family: int, timestamp_bits: int, layout: Any) -> None:
+    def __init__(
+        self, device: Any, adapter: Adapter, timelines: tuple[Timeline, Timeline], timestamp_bits: int, layout: Any
+    ) -> None:
         self._device, self._adapter, self._layout = device, adapter, layout
+        self.timeline, self.upload_timeline = timelines
         self._timestamp_mask = (1 << timestamp_bits) - 1
-        self._queue = vk.vkGetDeviceQueue(device, family, 0)
-        resettable = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT
-        self._pool = vk.vkCreateCommandPool(
-            device, vk.VkCommandPoolCreateInfo(flags=resettable, queueFamilyIndex=family), None
-        )
-        timeline = vk.VkSemaphoreTypeCreateInfo(semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
-        self._semaphore = vk.vkCreateSemaphore(device, chain(vk.VkSemaphoreCreateInfo(), timeline), None)
         self._bind_pipeline = device_function(device, "vkCmdBindPipeline")
         self._push = device_function(device, "vkCmdPushConstants")
         self._dispatch = device_function(device, "vkCmdDispatch")
@@ -76,20 +73,11 @@ class Commands:
         self._next_barrier = self._between_kernels
         self._ordered_for_copies = True
 
-        # Submitting and waiting reuse these structures, as building one takes longer than the call.
-        self._value = vk.ffi.new("uint64_t[1]")
-        self._buffers = vk.ffi.new("VkCommandBuffer[1]")
-        self._signal = vk.VkTimelineSemaphoreSubmitInfo(signalSemaphoreValueCount=1, pSignalSemaphoreValues=self._value)
-        submission = vk.VkSubmitInfo(
-            commandBufferCount=1, pCommandBuffers=self._buffers, pSignalSemaphores=[self._semaphore]
-        )
-        self._submission = chain(submission, self._signal)
-        self._waiting = vk.VkSemaphoreWaitInfo(semaphoreCount=1, pSemaphores=[self._semaphore], pValues=self._value)
-        self._beginning = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
         self._ticks = vk.ffi.new("uint64_t[]", _TIMESTAMPS)
 
         self.epoch = 1
         self.finished = 0
+        self._needed_uploads = 0
         self.lost: DeviceLost | None = None
         self.seconds_per_cost = _FIRST_GUESS.get(adapter.kind, 1e-11)
         self._slowest = 10 * self.seconds_per_cost
@@ -148,6 +136,13 @@ class Commands:
             vk.lib.vkCmdUpdateBuffer(buffer, span.chunk.buffer, span.offset + start, len(piece), piece)
         span.written = self.epoch
 
+    def follow(self, ticket: int) -> None:
+        """What is recorded from now on waits until the upload timeline has reached the ticket."""
+        if ticket > self.guarded(self.upload_timeline.reached):
+            self.submit()  # or what came before would wait too
+        self._room_for(0.0)
+        self._needed_uploads = max(self._needed_uploads, ticket)
+
     def keep_busy(self) -> None:
         """Submits what is recorded if the GPU is about to run out of work."""
         if self._batch.cost * self.seconds_per_cost >= _SHORTEST_BATCH:
@@ -162,14 +157,8 @@ class Commands:
         self.check_alive()
         self._pipeline_barrier(batch.buffer, *self._closing)
         self._mark(batch, len(batch.profiled) + 1)
-        self._buffers[0] = batch.buffer
-        self._value[0] = batch.epoch = self.epoch
-        try:
-            vk.vkEndCommandBuffer(batch.buffer)
-            vk.vkQueueSubmit(self._queue, 1, self._submission, None)
-        except VulkanError as error:  # whatever the cause, nobody knows any more which tensors are right
-            self.lost = DeviceLost(*error.args)
-        self.check_alive()
+        batch.epoch = self.epoch
+        self.send(self.timeline, batch.buffer, batch.epoch, self.upload_timeline, self._needed_uploads)
         self.epoch += 1
         self._running.append(batch)
         self._batch = self._begin()
@@ -179,6 +168,14 @@ class Commands:
         ):
             self.wait(self._running[0].epoch)
 
+    def send(self, timeline: Timeline, buffer: Any, value: int, other: Timeline, after: int) -> None:
+        """Timeline.submit. After a failure of any kind, nobody knows any more which tensors are right."""
+        try:
+            timeline.submit(buffer, value, other, after)
+        except VulkanError as error:
+            self.lost = DeviceLost(*error.args)
+        self.check_alive()
+
     def wait(self, epoch: int) -> None:
         """Returns once the GPU has finished all that was recorded up to an epoch."""
         if epoch <= self.finished:
@@ -186,22 +183,21 @@ class Commands:
         if not self._running or epoch > self._running[-1].epoch:
             self.submit()
         if self._running:
-            self._value[0] = min(epoch, self._running[-1].epoch)
-            self._guarded(vk.vkWaitSemaphores, self._device, self._waiting, 2**64 - 1)
+            self.guarded(self.timeline.wait, epoch)
             self._reclaim()
 
     def close(self) -> None:
         vk.lib.vkDeviceWaitIdle(self._device)
         for batch in [self._batch, *self._running, *self._spare]:
             vk.vkDestroyQueryPool(self._device, batch.timestamps, None)
-        vk.vkDestroyCommandPool(self._device, self._pool, None)
-        vk.vkDestroySemaphore(self._device, self._semaphore, None)
+        self.timeline.close()
+        self.upload_timeline.close()
 
     def check_alive(self) -> None:
         if self.lost:
             raise DeviceLost(*self.lost.args)
 
-    def _guarded(self, function: Any, *arguments: Any) -> Any:
+    def guarded(self, function: Any, *arguments: Any) -> Any:
         self.check_alive()
         try:
             return function(*arguments)
@@ -222,12 +218,9 @@ class Commands:
         if self._spare:
             batch = self._spare.pop()
         else:
-            buffers = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
             queries = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=_TIMESTAMPS)
-            batch = Batch(
-                vk.vkAllocateCommandBuffers(self._device, buffers)[0], vk.vkCreateQueryPool(self._device, queries, None)
-            )
-        vk.vkBeginCommandBuffer(batch.buffer, self._beginning)
+            batch = Batch(self.timeline.new_buffer(), vk.vkCreateQueryPool(self._device, queries, None))
+        self.timeline.begin(batch.buffer)
         self._bound, self._next_barrier, self._ordered_for_copies = None, self._between_kernels, True
         if self._timestamp_mask:
             vk.lib.vkCmdResetQueryPool(batch.buffer, batch.timestamps, 0, batch.written)
@@ -246,7 +239,7 @@ class Commands:
 
     def _reclaim(self) -> None:
         if self._running:
-            self.finished = self._guarded(vk.vkGetSemaphoreCounterValue, self._device, self._semaphore)
+            self.finished = self.guarded(self.timeline.reached)
         while self._running and self._running[0].epoch <= self.finished:
             batch = self._running.popleft()
             if self._timestamp_mask and (batch.profiled or batch.cost * self.seconds_per_cost > _LONGEST_BATCH / 8):
@@ -256,7 +249,7 @@ class Commands:
     def _learn(self, batch: Batch) -> None:
         count, ticks = len(batch.profiled) + 2, self._ticks
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-        self._guarded(vk.vkGetQueryPoolResults, self._device, batch.timestamps, 0, count, 8 * count, ticks, 8, flags)
+        self.guarded(vk.vkGetQueryPoolResults, self._device, batch.timestamps, 0, count, 8 * count, ticks, 8, flags)
         period = self._adapter.timestamp_period
         spans = [(ticks[index + 1] - ticks[index] & self._timestamp_mask) * period for index in range(count - 1)]
         if self.timings is not None:

@@ -1,6 +1,9 @@
 """An opened GPU. All state hangs from this object, so a second GPU is a second object."""
 
 import threading
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 from .adapter import Adapter, extensions, handles
 from .api import vk
@@ -11,7 +14,22 @@ from .heap import Heap
 from .memory import Block, Pool
 from .programs import Programs
 from .queue import Queue
+from .timeline import Timeline
 from .transfer import Transfers
+
+
+def _choose_queues(families: Sequence[Any]) -> tuple[tuple[int, int], tuple[int, int]]:
+    """(family, index) for computing and for uploading: a copy engine, else a second queue, else the same one."""
+    flags = {number: family.queueFlags for number, family in enumerate(families)}
+    # A queue without graphics leaves the desktop responsive while we compute.
+    computing = min(
+        (number for number in flags if flags[number] & vk.VK_QUEUE_COMPUTE_BIT),
+        key=lambda number: flags[number] & vk.VK_QUEUE_GRAPHICS_BIT,
+    )
+    copy_engines = (
+        (number, 0) for number in flags if flags[number] & ~vk.VK_QUEUE_SPARSE_BINDING_BIT == vk.VK_QUEUE_TRANSFER_BIT
+    )
+    return (computing, 0), next(copy_engines, (computing, min(1, families[computing].queueCount - 1)))
 
 
 class Device:
@@ -20,26 +38,26 @@ class Device:
         self.lock = threading.RLock()
         physical = handles()[adapter.index]
 
-        # A queue without graphics leaves the desktop responsive while we compute.
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)
-        family = min(
-            (number for number, offered in enumerate(families) if offered.queueFlags & vk.VK_QUEUE_COMPUTE_BIT),
-            key=lambda number: families[number].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT,
-        )
+        computing, uploading = _choose_queues(families)
         features = Features(extensions(physical))
         features.enable(adapter.features)
-        queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, queueCount=1, pQueuePriorities=[1.0])
+        counts = Counter(family for family, _ in {computing, uploading})
+        queues = [
+            vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, queueCount=count, pQueuePriorities=[1.0] * count)
+            for family, count in counts.items()
+        ]
         request = vk.VkDeviceCreateInfo(
-            pNext=features.head, pQueueCreateInfos=[queue], ppEnabledExtensionNames=features.extensions
+            pNext=features.head, pQueueCreateInfos=queues, ppEnabledExtensionNames=features.extensions
         )
         self._handle = vk.vkCreateDevice(physical, request, None)
 
         self.programs = Programs(self._handle, adapter)
-        self.commands = Commands(
-            self._handle, adapter, family, families[family].timestampValidBits, self.programs.layout
-        )
-        self.vram = Pool(Heap(self._handle, adapter, host=False), self.commands.wait)
-        self.host = Pool(Heap(self._handle, adapter, host=True), self.commands.wait)
+        timelines = Timeline(self._handle, *computing), Timeline(self._handle, *uploading)
+        timestamp_bits = families[computing[0]].timestampValidBits
+        self.commands = Commands(self._handle, adapter, timelines, timestamp_bits, self.programs.layout)
+        self.vram = Pool(Heap(self._handle, adapter, list(counts), host=False), self.commands.wait)
+        self.host = Pool(Heap(self._handle, adapter, list(counts), host=True), self.commands.wait)
         self.queue = Queue(self.commands, self.programs, self.vram, self.host)
         self.transfers = Transfers(self.queue, self.commands, self.vram, self.host)
 

@@ -29,8 +29,8 @@ class Chunk:
 class Heap:
     """The card's own memory or, with `host`, the part of the computer's that the card can reach."""
 
-    def __init__(self, device: Any, adapter: Adapter, *, host: bool) -> None:
-        self._device = device
+    def __init__(self, device: Any, adapter: Adapter, families: list[int], *, host: bool) -> None:
+        self._device, self._families = device, families
         self._adapter = adapter
         self.reserved = 0
         self._asked, self._foreign = -_BUDGET_LIFETIME, 0
@@ -103,4 +103,6 @@ class Heap:
             | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
             | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
         )
-        return vk.vkCreateBuffer(self._device, vk.VkBufferCreateInfo(size=size, usage=usage), None)
+        sharing = vk.VK_SHARING_MODE_CONCURRENT if len(self._families) > 1 else vk.VK_SHARING_MODE_EXCLUSIVE
+        request = vk.VkBufferCreateInfo(size=size, usage=usage, sharingMode=sharing, pQueueFamilyIndices=self._families)
+        return vk.vkCreateBuffer(self._device, request, None)

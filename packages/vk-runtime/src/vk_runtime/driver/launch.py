@@ -71,6 +71,17 @@ class Copy(Step):
         self.cost = 400.0 * nbytes  # the bus is some twenty times slower than VRAM
 
 
+class Arrival(Step):
+    """Marks where a block that comes by the upload timeline is first needed."""
+
+    kind = label = "transfer"
+    slots = 1
+    ready = True
+
+    def __init__(self, ticket: int) -> None:
+        self.ticket = ticket
+
+
 class Launch:
     __slots__ = ("blocks", "number", "offsets", "step")
 

@@ -1,12 +1,13 @@
 """The queue: launches wait here for fusion and for their pipelines, then receive memory and are recorded."""
 
+import contextlib
 import itertools
 import struct
 from collections import Counter, deque
 
 from .commands import Commands
-from .errors import OutOfDeviceMemory, OutOfHostMemory, VulkanError
-from .launch import Copy, Launch, Step
+from .errors import DeviceLost, OutOfDeviceMemory, OutOfHostMemory, VulkanError
+from .launch import Arrival, Copy, Launch, Step
 from .memory import Block, Pool, Span
 from .programs import Programs
 
@@ -81,6 +82,9 @@ class Queue:
     def abandon(self, error: Exception) -> None:
         """Drops all queued work, and marks what it would have written so that nobody reads garbage."""
         for launch in itertools.chain(self._decided, self._pending):
+            if isinstance(launch.step, Arrival):
+                with contextlib.suppress(DeviceLost):  # its memory is about to be reused
+                    self._commands.guarded(self._commands.upload_timeline.wait, launch.step.ticket)
             for block in launch.blocks[-launch.step.writes :]:
                 block.form = type(error)(*error.args)
         self._decided.clear()
@@ -165,7 +169,9 @@ class Queue:
             if span.written == epoch or (span.read == epoch and span in targets):
                 commands.barrier()
                 break
-        if isinstance(step, Copy):
+        if isinstance(step, Arrival):
+            commands.follow(step.ticket)
+        elif isinstance(step, Copy):
             commands.copy(step, spans[0], launch.offsets[0], spans[1], launch.offsets[1], step.nbytes)
         else:
             commands.dispatch(step, addresses)

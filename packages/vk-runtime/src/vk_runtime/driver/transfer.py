@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from . import uploads
 from .commands import Commands
 from .errors import OutOfDeviceMemory, OutOfHostMemory
 from .launch import Copy
@@ -9,7 +10,7 @@ from .memory import ALIGNMENT, Block, Pool
 from .queue import Queue
 
 _PAGE_BYTES = 32 << 20
-_PAGES = 4
+_PAGES = 2
 
 
 class Transfers:
@@ -19,6 +20,7 @@ class Transfers:
         self._queue, self._commands, self._vram, self._host = queue, commands, vram, host
         self._pages: list[Block] = []
         self._used = _PAGE_BYTES
+        self._uploads = uploads.Uploads(queue, commands, vram, self._new_page)
         self.uploaded = self.downloaded = 0
 
     def upload(self, block: Block, offset: int, nbytes: int) -> Iterator[tuple[int, memoryview]]:
@@ -31,6 +33,9 @@ class Transfers:
             if max(span.read, span.written) <= self._commands.finished:
                 yield 0, span.window(offset, nbytes)
                 return
+        if nbytes >= uploads.SMALLEST and block.span is None and not block.last_use:
+            yield from self._uploads.upload(block, offset, nbytes)
+            return
         for position, page, start, window in self._stage(nbytes):
             yield position, window
             self._queue.push(Copy(len(window)), [page, block], [start, offset + position])
@@ -51,6 +56,7 @@ class Transfers:
             yield position, window
 
     def release(self) -> None:
+        self._uploads.release()
         self._pages.clear()
         self._used = _PAGE_BYTES
 
@@ -68,15 +74,16 @@ class Transfers:
 
     def _turn_page(self) -> None:
         self._queue.flush()
-        if len(self._pages) == _PAGES:
-            page = self._pages.pop(0)
-        else:
-            page = Block(_PAGE_BYTES, alive=True)
-            try:
-                page.span = self._host.allocate(_PAGE_BYTES)
-            except OutOfDeviceMemory as error:
-                raise OutOfHostMemory(f"No host memory is left to stage a transfer. {error}") from None
+        page = self._pages.pop(0) if len(self._pages) == _PAGES else self._new_page()
         assert page.span is not None
         self._commands.wait(page.span.read)
         self._pages.append(page)
         self._used = 0
+
+    def _new_page(self) -> Block:
+        page = Block(_PAGE_BYTES, alive=True)
+        try:
+            page.span = self._host.allocate(_PAGE_BYTES)
+        except OutOfDeviceMemory as error:
+            raise OutOfHostMemory(f"No host memory is left to stage a transfer. {error}") from None
+        return page

@@ -210,6 +210,7 @@ void main() {
         Sum strip[1];
         strip[0] = outputs[i][v];
         EACH_ELEMENT(e) strip[0][e] = normalised(strip[0][e], totals[i][e]);
-        emit_strip(strip, scratch, output_corner(), own_top(i), v * MATRIX_SIDE, args.queries - top, VALUES, pitch);
+        stash_strip(strip, scratch);
+        emit_strip(scratch, output_corner(), own_top(i), v * MATRIX_SIDE, args.queries - top, VALUES, pitch);
     }
 }

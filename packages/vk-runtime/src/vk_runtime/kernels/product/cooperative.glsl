@@ -21,20 +21,23 @@
 
 shared uvec4 tiles[SHARED_QUADS];
 
-// Emits STRIP_TILES matrices that stand side by side. Which thread holds which element is the driver's secret, so they
-// pass through a patch of shared memory, at `scratch`, that only this subgroup uses.
+// A strip is STRIP_TILES matrices that stand side by side. Which thread holds which element is the driver's secret, so
+// they pass through a patch of shared memory, at `scratch`, that only this subgroup uses.
 const uint STRIP_COLUMNS = STRIP_TILES * MATRIX_SIDE, STRIP_PITCH = STRIP_COLUMNS / 4 + 1;
 const uint STRIP_QUADS = MATRIX_ROWS * STRIP_PITCH;
 
-void emit_strip(
-    Sum strip[STRIP_TILES], uint scratch, uint corner, uint top, uint left, uint rows, uint columns, uint pitch
-) {
-    const uint RUNS = STRIP_COLUMNS / WIDTH, ALL_RUNS = MATRIX_ROWS * RUNS;
-    const uint TURNS = (ALL_RUNS + SUBGROUP_SIZE - 1) / SUBGROUP_SIZE, AT_ONCE = WIDTH == 1 ? 1 : TURNS;
+void stash_strip(Sum strip[STRIP_TILES], uint scratch) {
     subgroupBarrier();
     UNROLLED(j, STRIP_TILES) coopMatStore(strip[j], tiles, scratch + j * MATRIX_SIDE / 4, STRIP_PITCH, BY_ROWS);
     subgroupBarrier();
-    for (uint turn = 0; turn < TURNS; turn += AT_ONCE) {
+}
+
+void emit_strip(uint scratch, uint corner, uint top, uint left, uint rows, uint columns, uint pitch) {
+    const uint RUNS = STRIP_COLUMNS / WIDTH, ALL_RUNS = MATRIX_ROWS * RUNS;
+    const uint TURNS = (ALL_RUNS + SUBGROUP_SIZE - 1) / SUBGROUP_SIZE;
+    // Several turns load their operands together, as far as registers reach beside the sums.
+    const uint AT_ONCE = WIDTH == 1 ? 1 : clamp(8 / OPERANDS, 1, TURNS);
+    [[dont_unroll]] for (uint turn = 0; turn < TURNS; turn += AT_ONCE) {
         Operands operands[AT_ONCE];
         UNROLLED(i, AT_ONCE) {
             uint run = (turn + i) * SUBGROUP_SIZE + gl_SubgroupInvocationID;

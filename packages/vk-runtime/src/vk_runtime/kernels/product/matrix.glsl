@@ -34,11 +34,19 @@ void multiply() {
 }
 
 // `corner` is the tile's first position, and `rows` and `columns` are what remains of the output from there.
+//
+// The loop stays rolled, with constant indices inside. A driver that declined to unroll a long epilogue would otherwise
+// keep the sums in memory throughout, and be ten times as slow.
 void emit_sums(uint corner, uint rows, uint columns, uint pitch) {
-    UNROLLED(i, OWN_ROWS) UNROLLED(j, OWN_COLUMNS / STRIP_TILES) {
-        Sum strip[STRIP_TILES];
-        UNROLLED(tile, STRIP_TILES) strip[tile] = sums[i][j * STRIP_TILES + tile];
-        uint top = own_top + i * MATRIX_ROWS, left = own_left + j * STRIP_COLUMNS;
-        emit_strip(strip, gl_SubgroupID * STRIP_QUADS, corner, top, left, rows, columns, pitch);
+    const uint STRIPS = OWN_COLUMNS / STRIP_TILES;
+    uint scratch = gl_SubgroupID * STRIP_QUADS;
+    [[dont_unroll]] for (uint number = 0; number < OWN_ROWS * STRIPS; number++) {
+        UNROLLED(i, OWN_ROWS) UNROLLED(j, STRIPS) if (number == i * STRIPS + j) {
+            Sum strip[STRIP_TILES];
+            UNROLLED(tile, STRIP_TILES) strip[tile] = sums[i][j * STRIP_TILES + tile];
+            stash_strip(strip, scratch);
+        }
+        uint top = own_top + number / STRIPS * MATRIX_ROWS, left = own_left + number % STRIPS * STRIP_COLUMNS;
+        emit_strip(scratch, corner, top, left, rows, columns, pitch);
     }
 }

@@ -30,10 +30,11 @@ class Pace(NamedTuple):
     """Its start and its end, as so much more depth."""
 
 
-# Fitted to an H200's times. Each device takes those that suit its registers and its shared memory.
+# Fitted to the times of an H100 and an H200. Each device takes those that suit its registers and shared memory.
 _PORTABLE = {
     Tile(128, 64, 16, 16, 8): Pace(1.0, 1.25, 8),
     Tile(64, 64, 16, 16, 8): Pace(0.91, 1.4, 8),
+    Tile(128, 32, 16, 16, 8): Pace(0.76, 2.0, 8),
     Tile(32, 32, 16, 8, 8): Pace(0.69, 2.15, 8),
     Tile(128, 16, 16, 32, 4): Pace(0.56, 1.85, 8),
 }
@@ -45,6 +46,7 @@ _MATRIX = {
     Tile(256, 128, 32, 4, 4): Pace(0.79, 1.0, 45),
     Tile(128, 128, 64, 4, 4): Pace(0.68, 1.0, 35),
     Tile(64, 64, 64, 2, 2): Pace(0.61, 1.3, 15),
+    Tile(128, 32, 64, 4, 1): Pace(0.53, 1.5, 40),
     Tile(32, 64, 128, 2, 2): Pace(0.42, 1.3, 10),
     Tile(128, 16, 64, 4, 1): Pace(0.33, 1.2, 25),
 }
@@ -61,7 +63,6 @@ _MORE_PORTABLE = [
     Tile(64, 64, 32, 16, 8),
     Tile(64, 64, 16, 16, 16),
     Tile(32, 64, 32, 8, 16),
-    Tile(128, 32, 16, 16, 8),
 ]
 _MORE_MATRIX = [
     Tile(128, 128, 32, 2, 2),
@@ -74,7 +75,6 @@ _MORE_MATRIX = [
     Tile(128, 64, 64, 2, 2),
     Tile(128, 64, 32, 4, 2),
     Tile(64, 64, 32, 2, 2),
-    Tile(128, 32, 64, 4, 1),
 ]
 # A software driver takes minutes to compile tiles as large as those.
 _SOFTWARE_PORTABLE = [Tile(64, 64, 16, 16, 16, rolled=True), Tile(32, 32, 8, 8, 8)]
