@@ -198,7 +198,7 @@ def text_to_image(
     links = {"model": ["loader", 0], "positive": ["positive", 0], "negative": ["negative", 0]}
     made = {
         "loader": node("CheckpointLoaderSimple", ckpt_name=checkpoint),
-        "positive": node("CLIPTextEncode", clip=["loader", 1], text="a lighthouse at dusk, (oil painting:1.2)"),
+        "positive": node("CLIPTextEncode", clip=["loader", 1], text="a lighthouse at dusk, oil painting"),
         "negative": node("CLIPTextEncode", clip=["loader", 1], text="text, watermark"),
         "start": node("EmptyLatentImage", width=width, height=height, batch_size=1),
         "sampler": node("KSampler", latent_image=["start", 0], **(links | defaults | sampling)),

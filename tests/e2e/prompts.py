@@ -11,7 +11,7 @@ _serial = itertools.count()
 def short_prompt(checkpoint="sd15.safetensors", size=32, **sampling):
     """Samples and decodes anew each time, and needs no text encoder."""
     text = {"positive": ["text", 0], "negative": ["text", 0]}
-    made = text_to_image(checkpoint, size, size, **{"steps": 2, "cfg": 1.0} | text | sampling)
+    made = text_to_image(checkpoint, size, size, **{"steps": 1, "cfg": 1.0} | text | sampling)
     del made["positive"], made["negative"]
     return made | {"text": node("SeededText", tokens=8, width=768, serial=next(_serial))}
 

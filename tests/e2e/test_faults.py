@@ -28,10 +28,10 @@ def test_sampling_that_overflows_is_computed_again(server, healthy, altered):
     name = altered("diffusion_models", "loud.safetensors", "model.diffusion_model.", "input_blocks.0.0.weight", 6e4)
     loud = {"unet": node("UNETLoader", unet_name=name, weight_dtype="default")}
     widened = {"wide": node("ModelComputeDtype", model=["unet", 0], dtype="fp32")}
-    expected = server.run(short_prompt(model=["wide", 0], sampler_name="euler_ancestral") | loud | widened)
+    expected = server.run(short_prompt(model=["wide", 0], steps=2, sampler_name="euler_ancestral") | loud | widened)
     assert expected.calls["recomputed"] == {}
 
-    outcome = server.run(short_prompt(model=["unet", 0], sampler_name="euler_ancestral") | loud)
+    outcome = server.run(short_prompt(model=["unet", 0], steps=2, sampler_name="euler_ancestral") | loud)
     assert outcome.calls["recomputed"] == {"diffusion model BaseModel (loud.safetensors)": 1}
     np.testing.assert_allclose(outcome.tensor("latent"), expected.tensor("latent"), atol=1e-3)
     assert server.run(short_prompt(model=["unet", 0]) | loud).calls["recomputed"] == {}
@@ -40,7 +40,7 @@ def test_sampling_that_overflows_is_computed_again(server, healthy, altered):
 def test_control_net_that_overflows_is_computed_again(server, healthy):
     links = {"control_net": ["control", 0], "conditioning": ["text", 0], "image": ["hint", 0]}
     outcome = server.run(
-        short_prompt(model=["own", 0], positive=["apply", 0], steps=1)
+        short_prompt(model=["own", 0], positive=["apply", 0])
         | {
             "own": node("ModelComputeDtype", model=["loader", 0], dtype="fp32"),
             "control": node("LoudControlNet", model=["loader", 0]),
@@ -103,10 +103,10 @@ def test_model_larger_than_free_vram(server, healthy, inject, free, resident):
 
 
 def test_vae_is_tiled_when_vram_is_full(server, healthy, inject):
-    whole = server.run(short_prompt(size=96, steps=1))
+    whole = server.run(short_prompt(size=96))
     unload(server)
     inject("leave_free", mebibytes=0)
-    outcome = server.run(short_prompt(size=96, steps=1))
+    outcome = server.run(short_prompt(size=96))
     assert "retrying with tiled VAE decoding" in outcome.log
     assert outcome.calls["spilled_bytes"] > 0
     assert psnr(outcome.tensor("pixels"), whole.tensor("pixels")) > 50  # one tile covers this picture

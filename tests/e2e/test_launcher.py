@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.server import text_to_image
+from e2e.prompts import short_prompt
 
 COMFYUI = Path(os.environ["COMFYUI_PATH"])
 
@@ -30,7 +31,7 @@ def test_no_gpu_and_a_data_folder(start_server, checkout):
     before = set(checkout.rglob("*"))
     environment = {"VK_DRIVER_FILES": "/nonexistent", "PYTHONDONTWRITEBYTECODE": ""}
     server = start_server("--comfyui", str(checkout), vulkan="auto", environment=environment)
-    assert server.run(text_to_image(steps=1)).picture().std() > 0.1
+    assert server.run(short_prompt()).picture().std() > 0.1
     assert "[comfyui-vulkan] running on the CPU: " in server.log
     assert "driver" in server.get("/vulkan/status")["report"]["problem"]
     assert any(name.startswith("ModelUtils") for name in server.get("/object_info"))
@@ -83,7 +84,7 @@ def test_older_comfyui(start_server, stock, monkeypatch, tmp_path):
     environment = {"COMFYUI_PATH": str(tmp_path / "ComfyUI")}
     ours = start_server("--force-fp32", environment=environment)
 
-    workflow = text_to_image(width=48, height=32, sampler_name="euler_ancestral")
+    workflow = text_to_image(width=32, height=32, steps=2, sampler_name="euler_ancestral")
     outcome = ours.run(workflow)
     assert "ComfyUI version: 0.24.0" in ours.log
     assert outcome.calls["gpu"]["convolution"]

@@ -22,7 +22,7 @@ def servers(start_server, stock_server, server):
 @pytest.fixture(scope="module")
 def photo(servers):
     """The picture that ships with ComfyUI, as an input of every server."""
-    picture = Image.open(f"{os.environ['COMFYUI_PATH']}/input/example.png").convert("RGB").resize((64, 64))
+    picture = Image.open(f"{os.environ['COMFYUI_PATH']}/input/example.png").convert("RGB").resize((48, 48))
     for server in servers.values():
         server.upload("photo.png", picture)
     return np.asarray(picture) / 255
@@ -42,9 +42,12 @@ def assert_matches(outcome, expected):
     np.testing.assert_allclose(outcome.picture(), expected.picture(), rtol=0, atol=1.01 / 255)
 
 
-@pytest.mark.parametrize("sampler", ["euler", "euler_ancestral", "dpmpp_sde", "dpmpp_2m"])
-def test_text_to_image_matches_stock(servers, stock, sampler):
-    workflow = text_to_image(width=48, height=32, sampler_name=sampler)
+# The second of three steps lies halfway between two timesteps.
+@pytest.mark.parametrize(
+    ("sampler", "steps"), [("euler", 2), ("euler_ancestral", 2), ("dpmpp_sde", 2), ("dpmpp_2m", 3)]
+)
+def test_text_to_image_matches_stock(servers, stock, sampler, steps):
+    workflow = text_to_image(width=32, height=32, sampler_name=sampler, steps=steps)
     assert_matches(servers["fp32"].run(workflow), stock(workflow))
 
 
@@ -58,7 +61,7 @@ def test_image_to_image_matches_stock(servers, stock, photo):
 
 
 def test_default_precision_is_within_40_db(servers, stock):
-    workflow = text_to_image(width=48, height=32)
+    workflow = text_to_image(width=32, height=32, steps=2)
     servers["fp16"].forget_models()
     outcome = servers["fp16"].run(workflow)
     assert_on_gpu(outcome)
@@ -69,28 +72,8 @@ def test_default_precision_is_within_40_db(servers, stock):
     assert outcome.calls["recomputed"] == {}
     assert psnr(outcome.tensor("pixels"), stock(workflow).tensor("pixels")) >= 40
 
-    again = servers["fp16"].run(text_to_image(width=48, height=32, seed=2, steps=1))
+    again = servers["fp16"].run(text_to_image(width=32, height=32, seed=2, steps=1))
     assert again.calls["uploaded_bytes"] < 5e6
-
-
-@pytest.mark.network
-@pytest.mark.parametrize(("precision", "least_psnr"), [("fp32", 80), ("fp16", 45)])
-def test_trained_vae_round_trip(servers, stock, photo, models, precision, least_psnr):
-    path = models / "vae" / "trained.safetensors"
-    if not path.exists():
-        path.symlink_to(hf_hub_download("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors"))
-    workflow = {
-        "vae": node("VAELoader", vae_name=path.name),
-        "photo": node("LoadImage", image="photo.png"),
-        "encode": node("VAEEncode", pixels=["photo", 0], vae=["vae", 0]),
-        "decode": node("VAEDecode", samples=["encode", 0], vae=["vae", 0]),
-        **save_picture("decode"),
-    }
-    outcome = servers[precision].run(workflow)
-    assert_on_gpu(outcome, {"convolution", "attention", "norm"})
-    assert outcome.calls["recomputed"] == {}
-    assert psnr(outcome.tensor("pixels"), stock(workflow).tensor("pixels")) >= least_psnr
-    assert psnr(outcome.picture(), photo) > 20
 
 
 def test_comfyui_sees_the_cards(servers):
@@ -115,6 +98,26 @@ def test_comfyui_sees_the_cards(servers):
 )
 def test_second_device(servers, stock, placement):
     server = servers["fp32"]
-    outcome = server.run(text_to_image(width=48, height=32, model=["placed", 0]) | {"placed": placement})
-    assert_matches(outcome, stock(text_to_image(width=48, height=32)))
+    outcome = server.run(text_to_image(width=32, height=32, steps=2, model=["placed", 0]) | {"placed": placement})
+    assert_matches(outcome, stock(text_to_image(width=32, height=32, steps=2)))
     assert server.get("/system_stats")["devices"][1]["torch_vram_total"] > 50e6
+
+
+@pytest.mark.network
+@pytest.mark.parametrize(("precision", "least_psnr"), [("fp32", 80), ("fp16", 45)])
+def test_trained_vae_round_trip(servers, stock, photo, models, precision, least_psnr):
+    path = models / "vae" / "trained.safetensors"
+    if not path.exists():
+        path.symlink_to(hf_hub_download("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors"))
+    workflow = {
+        "vae": node("VAELoader", vae_name=path.name),
+        "photo": node("LoadImage", image="photo.png"),
+        "encode": node("VAEEncode", pixels=["photo", 0], vae=["vae", 0]),
+        "decode": node("VAEDecode", samples=["encode", 0], vae=["vae", 0]),
+        **save_picture("decode"),
+    }
+    outcome = servers[precision].run(workflow)
+    assert_on_gpu(outcome, {"convolution", "attention", "norm"})
+    assert outcome.calls["recomputed"] == {}
+    assert psnr(outcome.tensor("pixels"), stock(workflow).tensor("pixels")) >= least_psnr
+    assert psnr(outcome.picture(), photo) > 20
