@@ -84,6 +84,7 @@ def test_comfyui_sees_the_cards(servers):
     assert "gpu:1" in json.dumps(server.get("/object_info/SelectModelDevice"))
     for line in ("device: vk:1 llvmpipe", "tier: matrix", "self-test, attention: passed", "diffusion model float32"):
         assert line in server.log
+    assert "is a software driver, not a GPU" in server.log
     for line in ("FAILED", "does not fit", "Device: cpu", "Torch already imported"):
         assert line not in server.log
 

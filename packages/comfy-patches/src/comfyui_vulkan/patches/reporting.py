@@ -10,6 +10,7 @@ import torch
 import vk_runtime
 from comfyui_vulkan.log import log
 from comfyui_vulkan.patching import Editor
+from comfyui_vulkan.selection import distrust
 
 
 def show_banner(management: ModuleType, edit: Editor) -> None:
@@ -20,6 +21,8 @@ def show_banner(management: ModuleType, edit: Editor) -> None:
     for gpu in selection.gpus:
         for line in gpu.summary():
             (log.warning if "FAILED" in line else log.info)("%s", line)
+    if doubt := distrust([gpu.adapter for gpu in selection.gpus]):
+        log.warning("%s", doubt)
 
     device = management.get_torch_device()
     dtypes = (
