@@ -22,7 +22,7 @@ def servers(start_server, stock_server, server):
 @pytest.fixture(scope="module")
 def photo(servers):
     """The picture that ships with ComfyUI, as an input of every server."""
-    picture = Image.open(f"{os.environ['COMFYUI_PATH']}/input/example.png").convert("RGB").resize((48, 48))
+    picture = Image.open(f"{os.environ['COMFYUI_PATH']}/input/example.png").convert("RGB").resize((64, 64))
     for server in servers.values():
         server.upload("photo.png", picture)
     return np.asarray(picture) / 255
