@@ -62,8 +62,9 @@ def measure(server: Server, size: int, time_loading: bool) -> tuple[dict[str, An
         outcome = server.run(workflow(size, 0, LORAS))
     if time_loading:
         seconds(1)  # compiles what differs without LoRAs
+        loaded = seconds(2)
         server.forget_models()
-        figures["loading_s"] = round(seconds(2) - seconds(3), 2)
+        figures["loading_s"] = round(seconds(3) - loaded, 2)
     return figures, outcome
 
 
@@ -101,11 +102,11 @@ def main() -> int:
                 checks[f"{name}: everything ran on the GPU"] = outcome.ran_on_gpu
             print(name, json.dumps(figures[name]), flush=True)
 
-    ram = figures["vulkan"]["ram"]["resident"] / files
-    loading = figures["vulkan"]["loading_s"] / max(0.01, figures["reference"]["loading_s"])
     if not options.tiny:  # where Python's own size and time would decide
+        ram = figures["vulkan"]["ram"]["resident"] / files
+        loading = figures["vulkan"]["loading_s"] / figures["reference"]["loading_s"]
         checks[f"peak RAM is {ram:.2f}x the files' size"] = ram <= MOST_RAM
-        checks[f"loading takes {loading:.2f}x the reference's time"] = loading <= MOST_LOADING
+        checks[f"loading takes {loading:.2f}x the reference's time"] = 0 < loading <= MOST_LOADING
     return conclude(checks)
 
 

@@ -104,10 +104,10 @@ class Server:
 
     def free(self, done: Callable[[], bool], **what: bool) -> None:
         """Asks again until it is `done`, as ComfyUI misses the request while it tidies up after a prompt."""
-        for _ in range(30):
+        for _ in range(6):
             self.post("/free", what)
             with suppress(TimeoutError):
-                self.wait_for(done, timeout=3)
+                self.wait_for(done, timeout=20)  # a request too many would be carried out after the next prompt
                 return
         raise TimeoutError(f"The server frees nothing:\n{self.log[-6000:]}")
 
