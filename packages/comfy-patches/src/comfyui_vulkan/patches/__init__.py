@@ -20,6 +20,7 @@ PATCHES = [
     Patch("weights:note_mapped_files", "comfy.utils", required=False),
     Patch("weights:load_without_copying", "comfy.ops", required=False),
     Patch("weights:evict_without_reading_back", "comfy.model_patcher", required=False),
+    Patch("streaming:spread_offloaded_layers", "comfy.model_patcher", required=False),
     Patch("recovery:keep_worker_alive", "comfy.model_management"),
     Patch("reporting:show_banner", "comfy.model_management", on_cpu=True),
     Patch("shortcuts:attend_without_views", "comfy.ldm.modules.attention", required=False),
