@@ -122,7 +122,7 @@ def cases():
 
 
 def some(samples, seed):
-    samples = list(samples)
+    samples = [sample for sample in samples if "cuda" not in str(sample.kwargs.get("device"))]
     return samples if EVERYTHING else random.Random(seed).sample(samples, min(len(samples), 4))
 
 

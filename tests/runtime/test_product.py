@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import vk_runtime
-from runtime.checks import FLOATS, check, laid_out, layouts, seeded
+from runtime.checks import FLOATS, assert_close, check, laid_out, layouts, seeded
 from vk_runtime.kernels.product import winograd
 
 dtypes = st.sampled_from([torch.float16, *FLOATS])
@@ -110,3 +110,19 @@ def test_bf16_passes_through_fp16_hardware_unharmed(tier):
         size = function(source.double().abs(), weight.double().abs())
         error = function(source.to("vk"), weight.to("vk")).cpu() - function(source.double(), weight.double())
         assert (error.abs() <= size * 2**-8).all()
+
+
+def test_a_long_epilogue(tier):
+    def gated(source, weight, scale, side, gate, residual):
+        return residual + gate * F.gelu(F.linear(source, weight) * scale + side)
+
+    shapes = [(70, 64), (72, 64), (72,), (70, 72), (72,), (70, 72)]
+    inputs = [seeded(*shape, dtype=torch.float16, seed=seed) for seed, shape in enumerate(shapes)]
+    inputs[2:] = [tensor.float() for tensor in inputs[2:]]
+    on_device = [tensor.to("vk") for tensor in inputs]
+    with vk_runtime.profile() as profile:
+        result = gated(*on_device)
+    assert [row.kind for row in profile.rows] == ["linear"]
+    product = F.linear(*on_device[:2]).cpu()
+    assert_close(product, F.linear(inputs[0].double(), inputs[1].double()))
+    assert_close(result, inputs[5] + inputs[4] * F.gelu(product.double() * inputs[2] + inputs[3]))

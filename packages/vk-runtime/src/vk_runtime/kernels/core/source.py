@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -46,4 +47,5 @@ def assemble(file: Path, defines: Mapping[str, Define], adapter: Adapter) -> str
         for name, value in everything.items()
         if not isinstance(value, Path)
     ]
-    return "\n".join(["#version 460", *lines, _expand(_PRELUDE, named), _expand(file, named)])
+    # Thousands of steps keep their text, and most have it in common.
+    return sys.intern("\n".join(["#version 460", *lines, _expand(_PRELUDE, named), _expand(file, named)]))

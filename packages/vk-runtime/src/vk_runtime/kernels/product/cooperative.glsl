@@ -35,7 +35,7 @@ void stash_strip(Sum strip[STRIP_TILES], uint scratch) {
 void emit_strip(uint scratch, uint corner, uint top, uint left, uint rows, uint columns, uint pitch) {
     const uint RUNS = STRIP_COLUMNS / WIDTH, ALL_RUNS = MATRIX_ROWS * RUNS;
     const uint TURNS = (ALL_RUNS + SUBGROUP_SIZE - 1) / SUBGROUP_SIZE;
-    // Several turns load their operands together, as far as registers reach beside the sums.
+    // Several turns load their operands together, as far as registers reach. Sums that spill cost tenfold.
     const uint AT_ONCE = WIDTH == 1 ? 1 : clamp(8 / OPERANDS, 1, TURNS);
     [[dont_unroll]] for (uint turn = 0; turn < TURNS; turn += AT_ONCE) {
         Operands operands[AT_ONCE];

@@ -34,9 +34,7 @@ void multiply() {
 }
 
 // `corner` is the tile's first position, and `rows` and `columns` are what remains of the output from there.
-//
-// The loop stays rolled, with constant indices inside. A driver that declined to unroll a long epilogue would otherwise
-// keep the sums in memory throughout, and be ten times as slow.
+// The epilogue may be long, so its loop stays rolled. Indices into the sums stay constant, to keep those in registers.
 void emit_sums(uint corner, uint rows, uint columns, uint pitch) {
     const uint STRIPS = OWN_COLUMNS / STRIP_TILES;
     uint scratch = gl_SubgroupID * STRIP_QUADS;

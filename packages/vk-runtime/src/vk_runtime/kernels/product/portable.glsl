@@ -70,26 +70,18 @@ void multiply() {
 }
 
 // `corner` is the tile's first position, and `rows` and `columns` are what remains of the output from there.
-// The loop stays rolled for the reason that matrix.glsl gives.
 void emit_sums(uint corner, uint rows, uint columns, uint pitch) {
-    const uint RUNS = OWN_COLUMNS / WIDTH;
-    [[dont_unroll]] for (uint number = 0; number < OWN_ROWS / 4 * RUNS; number++) {
-        float values[4][WIDTH];
-        UNROLLED(run, OWN_ROWS / 4) UNROLLED(j, RUNS) if (number == run * RUNS + j) {
-            UNROLLED(i, 4) UNROLLED(lane, WIDTH) values[i][lane] = sums[run * 4 + i][j * WIDTH + lane];
-        }
-        uint top = row_of(number / RUNS * 4), column = column_of(number % RUNS * WIDTH);
-        const uint AT_ONCE = OPERANDS <= 2 ? 4 : OPERANDS <= 4 ? 2 : 1;
-        UNROLLED(turn, 4 / AT_ONCE) {
-            uint first = turn * AT_ONCE;
-            Operands operands[AT_ONCE];
-            UNROLLED(i, AT_ONCE) {
-                operands[i] = gather(corner + min(top + first + i, rows - 1) * pitch + min(column, columns - WIDTH));
-            }
-            UNROLLED(i, AT_ONCE) {
-                uint row = top + first + i;
-                if (row < rows && column < columns) emit(corner + row * pitch + column, operands[i], values[first + i]);
-            }
+    // Several rows load their operands together, as far as registers reach beside the sums.
+    const uint AT_ONCE = OPERANDS <= 2 ? 4 : OPERANDS <= 4 ? 2 : 1;
+    UNROLLED(turn, OWN_ROWS / AT_ONCE) UNROLLED(j, OWN_COLUMNS / WIDTH) {
+        uint column = column_of(j * WIDTH), first = corner + min(column, columns - WIDTH);
+        Operands operands[AT_ONCE];
+        UNROLLED(i, AT_ONCE) operands[i] = gather(first + min(row_of(turn * AT_ONCE + i), rows - 1) * pitch);
+        UNROLLED(i, AT_ONCE) {
+            uint row = row_of(turn * AT_ONCE + i);
+            float values[WIDTH];
+            UNROLLED(lane, WIDTH) values[lane] = sums[turn * AT_ONCE + i][j * WIDTH + lane];
+            if (row < rows && column < columns) emit(corner + row * pitch + column, operands[i], values);
         }
     }
 }
