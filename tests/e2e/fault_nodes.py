@@ -23,7 +23,7 @@ from vk_runtime.driver.memory import Pool
 from vk_runtime.driver.queue import Queue
 from vk_runtime.driver.transfer import Transfers
 
-hoard = []
+hoard, litter = [], []
 [recovery] = [found for found in gc.get_objects() if type(found) is Recovery]
 
 
@@ -121,6 +121,7 @@ def keep_what_recovery_learns():
 
 def mend():
     mock.patch.stopall()
+    litter.clear()
     while hoard:
         span = hoard.pop()
         span.returns.append(span)
@@ -129,6 +130,12 @@ def mend():
             gpu.disabled.clear()
             gpu.portable_only.clear()
             devices.changed()
+
+
+def litter_the_heap():
+    """Leaves 200 MB of resident holes, between blocks that stay."""
+    blocks = [bytes([1]) * 100_000 for _ in range(4000)]
+    litter[:] = blocks[::2]
 
 
 def allocated_vram():

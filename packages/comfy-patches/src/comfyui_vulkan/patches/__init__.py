@@ -45,6 +45,7 @@ PATCHES = [
     Patch("overflow:guard_vae", "comfy.sd"),
     Patch("recovery:rerun_after_failure", "execution"),
     Patch("weights:drop_overwritten_files", "execution"),
+    Patch("weights:return_freed_ram", "execution", required=False),
     Patch("reporting:log_each_prompt", "execution"),
     Patch("reporting:time_nodes", "execution", required=False),
     Patch("panel:serve", "server", on_cpu=True, required=False),

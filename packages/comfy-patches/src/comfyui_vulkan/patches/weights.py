@@ -4,7 +4,9 @@ A layer takes the file's memory-mapped tensor as its parameter. Its copy on the 
 reads nothing back.
 """
 
+import ctypes
 import os
+import platform
 import threading
 from dataclasses import dataclass
 from types import ModuleType
@@ -160,3 +162,18 @@ def drop_overwritten_files(execution: ModuleType, edit: Editor) -> None:
             _files.difference_update(changed)
             forget_models(execution, self)
         original(self, *args, **kwargs)
+
+
+def return_freed_ram(execution: ModuleType, edit: Editor) -> None:
+    """The parameters that a file's tensors replace leave gigabytes of holes in glibc's heap.
+
+    Pictures pass through one hole after another, and each stays resident until glibc is told to let it go.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+
+    @edit.wrap(execution.PromptExecutor)
+    def execute(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        libc.malloc_trim(ctypes.c_size_t(0))
