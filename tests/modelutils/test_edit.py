@@ -99,6 +99,9 @@ def test_only_what_comfyui_can_load_is_quantised(save, run):
     }
     small = run(Convert(save({f"{name}.weight": torch.randn(32, 32) for name in layers}), dtype="int8", exclude="kept"))
     assert {name: small[f"{name}.weight"].dtype == torch.int8 for name in layers} == layers
+    pixart = {f"{name}.weight": torch.randn(32, 32) for name in [*layers, "model.diffusion_model.t_block.1"]}
+    quantised = run(Convert(save(pixart), dtype="int8")).report.counts["quantised"]
+    assert quantised and all(key.startswith("model.diffusion_model.") for key in quantised)
     for tensors, message in [
         (pair(), "nothing to quantise"),
         ({"encoder.block.23.layer.1.DenseReluDense.wi_1.weight": torch.ones(5120, 16)}, "T5-XXL"),

@@ -26,6 +26,8 @@ _LOW_BIT = {"fp8": torch.float8_e4m3fn, "fp8-e5m2": torch.float8_e5m2, "int8": t
 # The layers inside a model's repeated blocks hold nearly all of its weight. Those outside are the sensitive ones.
 _IN_BLOCK = re.compile(r"(blocks?|layers|refiner)\.\d+\.")
 _NOT_LINEAR = re.compile(r"embed|attention_bias|table|router|\.gate$")
+# Layers that mark PixArt, CogVideoX and PixelDiT, whose checkpoints ComfyUI loads without any text encoder's scales.
+_LOSES_SCALES = ("t_block.1", "blocks.0.norm1.linear", "core.pixel_embedder.proj")
 
 
 def _reads_scales(parameter: Parameter) -> bool:
@@ -178,6 +180,8 @@ class Convert(Selecting):
                 "scales, so quantise the single-file version of the model"
             )
         encoders = tuple(marker.root.removesuffix(marker.layer) for marker in filter(_reads_scales, layout.parameters))
+        if any(each.component == DIFFUSION and each.layer in _LOSES_SCALES for each in layout.parameters):
+            encoders = ()
         return {
             parameter.key
             for parameter in layout.parameters
