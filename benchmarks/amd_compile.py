@@ -50,8 +50,8 @@ def _operators(dtype: torch.dtype) -> Iterator[Callable[[], object]]:
         yield on(F.layer_norm, (4096, length), normalized_shape=[length])
         yield on(F.rms_norm, (4096, length), normalized_shape=[length])
         yield on(torch.softmax, (4096, length), dim=1)
-    for function, dim in itertools.product((torch.sum, torch.var, torch.argmax, torch.cumsum, torch.sort), (0, 1)):
-        yield on(function, (1000, 1000), dim=dim)
+    for name, dim in itertools.product(("sum", "var", "argmax", "cumsum", "sort"), (0, 1)):
+        yield on(getattr(torch, name), (1000, 1000), dim=dim)
     for mode in ("nearest", "bilinear", "bicubic", "area"):
         yield on(F.interpolate, (1, 64, 50, 50), scale_factor=1.5, mode=mode)
     yield on(F.max_pool2d, (1, 64, 50, 50), kernel_size=3)

@@ -6,8 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from benchmarks.server import text_to_image
 from e2e.prompts import short_prompt
 
 COMFYUI = Path(os.environ["COMFYUI_PATH"])
@@ -70,8 +72,8 @@ def test_help_covers_both_programs():
 
 
 @pytest.mark.network
-def test_older_comfyui(start_server, monkeypatch, tmp_path):
-    """ComfyUI 0.24.0 stops at start-up, and the message names the patch."""
+def test_older_comfyui(start_server, stock, monkeypatch, tmp_path):
+    """ComfyUI 0.24.0 gives on Vulkan the picture that the tested version gives on the CPU."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
     import download
 
@@ -79,7 +81,11 @@ def test_older_comfyui(start_server, monkeypatch, tmp_path):
     older["sha256"] = "d3b3431ce2a40be7213a329ec8874e72f2bd2faf199ace7f793d8ff8ac68a557"
     monkeypatch.setitem(download.PINS["comfyui"], "sdist", older)
     download.fetch_comfyui(tmp_path / "ComfyUI")
-    ours = start_server(environment={"COMFYUI_PATH": str(tmp_path / "ComfyUI")})
-    assert ours.process.wait(timeout=300) == 1
-    assert "required patch lowbit:multiply_packed does not fit" in ours.log
-    assert "Traceback" not in ours.log
+    environment = {"COMFYUI_PATH": str(tmp_path / "ComfyUI")}
+    ours = start_server("--force-fp32", environment=environment)
+
+    workflow = text_to_image(width=32, height=32, steps=2, sampler_name="euler_ancestral")
+    outcome = ours.run(workflow)
+    assert "ComfyUI version: 0.24.0" in ours.log
+    assert outcome.calls["gpu"]["convolution"]
+    np.testing.assert_allclose(outcome.tensor("pixels"), stock(workflow).tensor("pixels"), rtol=0, atol=1e-3)

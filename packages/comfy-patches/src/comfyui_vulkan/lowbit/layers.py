@@ -67,7 +67,6 @@ def _embedding(original: Any, self: Any, input: Tensor, out_dtype: torch.dtype |
 
 
 def multiply_packed(ops: ModuleType, edit: Editor) -> None:
-    edit.expect(ops, "INPUT_ACT_EAGER")
     for operations in (ops.disable_weight_init, ops.fp8_ops):
         edit.wrap(operations.Linear, "forward_comfy_cast_weights")(_linear)
 
@@ -80,6 +79,10 @@ def multiply_packed(ops: ModuleType, edit: Editor) -> None:
         inner.wrap(operations.Embedding, "forward_comfy_cast_weights")(_embedding)
         inner.commit()
         return operations
+
+    if not hasattr(ops, "linear_input_act"):  # older versions have no such shortcut
+        return
+    edit.expect(ops, "INPUT_ACT_EAGER")
 
     @edit.wrap(ops)
     def linear_input_act(original: Any, linear: Any, x: Tensor, input_act: str) -> Tensor:
