@@ -122,7 +122,7 @@ def cases():
 
 
 def some(samples, seed):
-    samples = [sample for sample in samples if "cuda" not in str(sample.kwargs.get("device"))]
+    samples = list(samples)
     return samples if EVERYTHING else random.Random(seed).sample(samples, min(len(samples), 4))
 
 
@@ -145,7 +145,8 @@ def test_samples_reach_the_kernels_and_the_fallback():
 def test_samples(op, dtype):
     torch.manual_seed(0)
     for sample in some(op.sample_inputs("cpu", dtype), op.full_name):
-        if all(map(is_dense, tree_leaves((sample.input, sample.args, sample.kwargs)))):
+        on_cuda = "cuda" in str(sample.kwargs.get("device"))  # offered where the machine has CUDA
+        if not on_cuda and all(map(is_dense, tree_leaves((sample.input, sample.args, sample.kwargs)))):
             for function in filter(None, (op.op, None if sample.broadcasts_input else op.inplace_variant)):
                 try:
                     compare(op, function, sample, dtype)
