@@ -32,29 +32,37 @@ void stash_strip(Sum strip[STRIP_TILES], uint scratch) {
     subgroupBarrier();
 }
 
+const uint RUNS = STRIP_COLUMNS / WIDTH, ALL_RUNS = MATRIX_ROWS * RUNS;
+const uint TURNS = (ALL_RUNS + SUBGROUP_SIZE - 1) / SUBGROUP_SIZE;
+// Several turns load their operands together, as far as registers reach. Sums that spill cost tenfold.
+const uint AT_ONCE = WIDTH == 1 ? 1 : clamp(8 / OPERANDS, 1, TURNS);
+
+void emit_turns(uint turn, uint scratch, uint corner, uvec2 start, uvec2 end, uint pitch) {
+    Operands operands[AT_ONCE];
+    UNROLLED(i, AT_ONCE) {
+        uint run = (turn + i) * SUBGROUP_SIZE + gl_SubgroupInvocationID;
+        uvec2 place = min(start + uvec2(run % RUNS * WIDTH, run / RUNS), end - uvec2(WIDTH, 1));
+        operands[i] = gather(corner + place.y * pitch + place.x);
+    }
+    UNROLLED(i, AT_ONCE) {
+        uint run = (turn + i) * SUBGROUP_SIZE + gl_SubgroupInvocationID;
+        uint row = run / RUNS, column = run % RUNS * WIDTH;
+        if (run >= ALL_RUNS || start.y + row >= end.y || start.x + column >= end.x) continue;
+        float values[WIDTH];
+        uvec4 quad;
+        UNROLLED(lane, WIDTH) {
+            if (lane % 4 == 0) quad = tiles[scratch + row * STRIP_PITCH + column / 4 + lane / 4];
+            values[lane] = uintBitsToFloat(quad[WIDTH >= 4 ? lane % 4 : (column + lane) % 4]);
+        }
+        emit(corner + (start.y + row) * pitch + start.x + column, operands[i], values);
+    }
+}
+
 void emit_strip(uint scratch, uint corner, uint top, uint left, uint rows, uint columns, uint pitch) {
-    const uint RUNS = STRIP_COLUMNS / WIDTH, ALL_RUNS = MATRIX_ROWS * RUNS;
-    const uint TURNS = (ALL_RUNS + SUBGROUP_SIZE - 1) / SUBGROUP_SIZE;
-    // Several turns load their operands together, as far as registers reach. Sums that spill cost tenfold.
-    const uint AT_ONCE = WIDTH == 1 ? 1 : clamp(8 / OPERANDS, 1, TURNS);
-    [[dont_unroll]] for (uint turn = 0; turn < TURNS; turn += AT_ONCE) {
-        Operands operands[AT_ONCE];
-        UNROLLED(i, AT_ONCE) {
-            uint run = (turn + i) * SUBGROUP_SIZE + gl_SubgroupInvocationID;
-            uint row = min(top + run / RUNS, rows - 1), column = min(left + run % RUNS * WIDTH, columns - WIDTH);
-            operands[i] = gather(corner + row * pitch + column);
-        }
-        UNROLLED(i, AT_ONCE) {
-            uint run = (turn + i) * SUBGROUP_SIZE + gl_SubgroupInvocationID;
-            uint row = run / RUNS, column = run % RUNS * WIDTH;
-            if (run >= ALL_RUNS || top + row >= rows || left + column >= columns) continue;
-            float values[WIDTH];
-            uvec4 quad;
-            UNROLLED(lane, WIDTH) {
-                if (lane % 4 == 0) quad = tiles[scratch + row * STRIP_PITCH + column / 4 + lane / 4];
-                values[lane] = uintBitsToFloat(quad[WIDTH >= 4 ? lane % 4 : (column + lane) % 4]);
-            }
-            emit(corner + (top + row) * pitch + left + column, operands[i], values);
-        }
+    uvec2 start = uvec2(left, top), end = uvec2(columns, rows);
+    // Even a loop of one turn can keep Mesa from unrolling the caller's.
+    if (AT_ONCE == TURNS) emit_turns(0, scratch, corner, start, end, pitch);
+    else [[dont_unroll]] for (uint turn = 0; turn < TURNS; turn += AT_ONCE) {
+        emit_turns(turn, scratch, corner, start, end, pitch);
     }
 }
