@@ -1,5 +1,6 @@
 """Checks each kind of kernel against the CPU on the user's own driver, and times it."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -81,6 +82,7 @@ def _examine(name: str, kind: Kind, device: torch.device, earlier: dict[str, Ver
         checks = list(kind.edges)
 
     def first_fault() -> str | None:
+        _compile_together(checks, device)
         for trial in checks:
             for dtype in trial.dtypes:
                 try:
@@ -105,6 +107,16 @@ def _examine(name: str, kind: Kind, device: torch.device, earlier: dict[str, Ver
     verdict = dataclasses.replace(verdict, fault=fault)
     enforce({name: verdict}, device.index)
     return verdict
+
+
+def _compile_together(checks: list[Trial], device: torch.device) -> None:
+    """Launches them all before reading any, so that their kernels compile in parallel. A fault shows again later."""
+    with contextlib.suppress(Exception):
+        calls = [
+            (trial, [each.to(device) for each in trial.inputs(dtype)]) for trial in checks for dtype in trial.dtypes
+        ]
+        _results = [trial.function(*inputs) for trial, inputs in calls]  # kept, or the runtime could skip the work
+        vk.synchronize(device)
 
 
 def _timed(found: dict[str, Verdict], device: torch.device) -> dict[str, Verdict]:
