@@ -99,3 +99,10 @@ def test_a_signal_leaves_the_old_file_whole(number, save, tmp_path):
     assert out.read_text() == "precious"
     left = [path.suffix for path in tmp_path.iterdir() if path not in (source, out)]
     assert (process.returncode, left) == ((-9, [".partial"]) if number == signal.SIGKILL else (130, []))
+
+
+def test_an_empty_file_of_rules_is_refused(tmp_path, capsys):
+    (rules := tmp_path / "rules.txt").write_text("\n")
+    with pytest.raises(SystemExit):
+        main(["merge", "a.safetensors", "b.safetensors", "--rules-file", str(rules)])
+    assert "rules.txt is empty" in capsys.readouterr().err

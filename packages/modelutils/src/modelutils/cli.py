@@ -27,9 +27,12 @@ def _flag(name: str) -> str:
 
 def _text_file(name: str) -> str:
     try:
-        return Path(name).read_text(encoding="utf-8-sig")
+        text = Path(name).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise argparse.ArgumentTypeError(f"cannot read {name} as UTF-8 text: {error}") from None
+    if not text.strip():  # which would count as no rules or patterns at all, and so change every layer
+        raise argparse.ArgumentTypeError(f"{name} is empty")
+    return text
 
 
 def _add_option(parser: argparse.ArgumentParser, entry: Declared) -> None:
