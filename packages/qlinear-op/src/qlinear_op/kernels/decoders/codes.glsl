@@ -32,21 +32,10 @@ void interleave(vec4 even, vec4 odd, out float values[8]) {
     concatenate(vec4(even.x, odd.x, even.y, odd.y), vec4(even.z, odd.z, even.w, odd.w), values);
 }
 
-// For values that bf16 holds exactly, which need no rounding.
-uvec4 exact_bf16(float values[8]) {
-    uvec4 pairs;
-    UNROLLED(i, 4) pairs[i] = floatBitsToUint(values[2 * i]) >> 16 | floatBitsToUint(values[2 * i + 1]);
-    return pairs;
+// For values that the 16-bit type holds exactly, which need no rounding.
+uint pack_exact(vec2 pair) {
+    return HALF == DTYPE_bf16 ? floatBitsToUint(pair.x) >> 16 | floatBitsToUint(pair.y) : packHalf2x16(pair);
 }
-
-// The same for either 16-bit type, as a loader's halves().
-#define EXACT_HALVES(own) \
-    uvec4 own##halves(own##Chunk chunk) { \
-        float values[8]; \
-        own##decode(chunk, values); \
-        uvec4 pairs; \
-        UNROLLED(i, 4) pairs[i] = packHalf2x16(vec2(values[2 * i], values[2 * i + 1])); \
-        return HALF == DTYPE_bf16 ? exact_bf16(values) : pairs; \
-    }
+#define EXACT_HALVES(own) HALVES_BY(own, pack_exact)
 
 #endif

@@ -9,11 +9,12 @@
 
 uint pack_half(vec2 pair) { return HALF == DTYPE_bf16 ? pack_bf16(pair) : pack_f16(pair); }
 
-#define HALVES_BY_DECODING(own) \
+#define HALVES_BY(own, pack) \
     uvec4 own##halves(own##Chunk chunk) { \
         float values[8]; \
         own##decode(chunk, values); \
         uvec4 pairs; \
-        UNROLLED(i, 4) pairs[i] = pack_half(vec2(values[2 * i], values[2 * i + 1])); \
+        UNROLLED(i, 4) pairs[i] = pack(vec2(values[2 * i], values[2 * i + 1])); \
         return pairs; \
     }
+#define HALVES_BY_DECODING(own) HALVES_BY(own, pack_half)
