@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks import seeded
+from benchmarks.protocol import warm_up
 
 MODEL_FORMATS = {"fp8": ("float8_e4m3fn", torch.float8_e4m3fn), "int8": ("int8_tensorwise", torch.int8)}
 CODES_PER_DEVIATION = 24
@@ -112,10 +113,7 @@ def main() -> None:
     for calls in cases.values():
         results = [calls[0]()]
     vk.synchronize()
-    began = time.perf_counter()
-    while time.perf_counter() < began + 1:
-        results = [cases["16-bit", "large"][0]() for _ in range(4)]
-        vk.synchronize()
+    warm_up(lambda steps: ([cases["16-bit", "large"][0]() for _ in range(steps)], vk.synchronize()))
     gpu, host = dict.fromkeys(cases, math.inf), dict.fromkeys(cases, math.inf)
     for key, calls in [*cases.items()] * ROUNDS:
         with vk_runtime.profile() as profile:

@@ -7,7 +7,8 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+from vk_runtime.kernels.core.storage import FLOATS
+
 PLAIN_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, *FLOATS)
 ROTATIONS = (4, 16, 64, 256, 1024)
 

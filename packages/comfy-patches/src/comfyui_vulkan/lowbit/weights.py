@@ -11,7 +11,7 @@ from torch import Tensor
 
 from comfyui_vulkan.lowbit.gguf_tensor import GGUFLayout
 from qlinear_op import Packed
-from qlinear_op.formats import FLOATS
+from vk_runtime.kernels.core.storage import FLOATS
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _PLAIN = frozenset((*FP8, *FLOATS))

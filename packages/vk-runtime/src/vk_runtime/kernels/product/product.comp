@@ -11,7 +11,6 @@ const uint CHUNKS = DEPTH / 8;
 const uint ROWS_AT_ONCE = THREADS / CHUNKS;
 const uint A_LOADS = (ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
 const uint B_LOADS = (COLUMNS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
-const uint BAND = 8;
 
 uint own_chunk = thread % CHUNKS;
 uint own_row = loaded_row(thread / CHUNKS);

@@ -74,6 +74,7 @@ def product(
         "batches": Divisor(batches),
         "part_depth": part_depth,
     }
+    defines |= {"BAND": _BAND, "SHARED_QUADS": chosen.shared_quads, "RAGGED": depth % tile.depth > 0}
     operations = 2.0 * batches * down * tile.rows * across * tile.columns * depth
     widest = min(chosen.widest, 4) if parts > 1 else chosen.widest
     kernel = Kernel(
@@ -83,7 +84,7 @@ def product(
         groups=batches * down * across * parts,
         cost=operations / engine.value,
         arguments=arguments,
-        defines=defines | chosen.defines | {"SHARED_QUADS": chosen.shared_quads, "RAGGED": depth % tile.depth > 0},
+        defines=defines | chosen.defines,
         threads=chosen.threads,
         width=next(width for width in (widest, 4, 1) if columns % width == 0),
         subgroup_size=chosen.subgroup_size,
