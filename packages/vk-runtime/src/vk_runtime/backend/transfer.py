@@ -59,9 +59,8 @@ def download(source: Tensor) -> Tensor:
         source, gpu = private.without_lazy_flags(source), block_of(source).form.gpu
         gpu.device.commands.check_alive()
         if not _is_transferable(source):
-            if (
-                source.nbytes > (storage := source.untyped_storage()).nbytes()
-            ):  # elements repeat, and need cross only once
+            storage = source.untyped_storage()
+            if source.nbytes > storage.nbytes():  # elements repeat, and need cross only once
                 stored = download(source.as_strided((storage.nbytes() // source.itemsize,), (1,), 0))
                 spread = stored.as_strided(source.size(), source.stride(), source.storage_offset())
                 private.without_lazy_flags(result).copy_(spread)

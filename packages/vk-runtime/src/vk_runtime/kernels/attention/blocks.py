@@ -59,4 +59,4 @@ def candidates(adapter: Adapter, engine: Engine, size: int) -> list[Block]:
         return [MatrixBlock(32, 8, 4) if matrix else PortableBlock(Tile(32, 64, 8, 8, 16, rolled=True))]
     if matrix:
         return [MatrixBlock(rows, keys, subgroups) for rows, keys, subgroups in _MATRIX[_head_class(size)]]
-    return [PortableBlock(Tile(*sizes, rolled=False)) for sizes in _PORTABLE[_head_class(size)]]
+    return [PortableBlock(Tile(*sizes)) for sizes in _PORTABLE[_head_class(size)]]

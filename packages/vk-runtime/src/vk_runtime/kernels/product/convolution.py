@@ -13,22 +13,14 @@ from ..core.view import View, channels_last_order
 from . import rescale, winograd
 from .geometry import Geometry
 from .loader import CHUNK, Loader, element_defines, is_aligned, strided
-from .multiplier import Tile, engine_for
+from .multiplier import engine_for
 from .product import product
 from .tiles import Problem
 
 _KIND = "convolution"
 
 
-def convolve(
-    plan: Plan,
-    image: View,
-    weight: View,
-    bias: View | None,
-    geometry: Geometry,
-    out: View,
-    choice: tuple[Tile, int] | None = None,
-) -> None:
+def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry: Geometry, out: View) -> None:
     """All are in PyTorch's order of dimensions. `out` should be stored with its channels last."""
     groups, last = geometry.groups, channels_last_order(image.rank)
     channels, taps = image.shape[1] // groups, weight.shape[2:]
@@ -39,7 +31,7 @@ def convolve(
     problem = Problem(groups, out.count // out.shape[1], out.shape[1] // groups, channels * math.prod(taps))
     rescales = rescale.pays(plan, image.dtype, _KIND, min(problem.rows, problem.columns * math.prod(taps)))
     rival = engine_for(plan, torch.float16 if rescales else image.dtype, _KIND)
-    if choice is None and winograd.pays(image, weight, geometry, out, rival):
+    if winograd.pays(image, weight, geometry, out, rival):
         winograd.convolve(plan, image, weight, bias, geometry, out)
         return
 
@@ -65,7 +57,7 @@ def convolve(
     pixels = image.permute(last).split(-1, groups, channels).move(-2, 0)
     is_linear = {*taps, *geometry.stride} == {1} and not any(geometry.padding) and image.shape[2:] == out.shape[2:]
     a = strided(pixels, 1) if is_linear else _patches(image, taps, out, geometry, is_aligned(pixels))
-    product(plan, a, strided(filters, 1), problem, image.dtype, target, value, _KIND, choice)
+    product(plan, a, strided(filters, 1), problem, image.dtype, target, value, _KIND)
 
 
 def _patches(image: View, taps: Sequence[int], out: View, geometry: Geometry, aligned: bool) -> Loader:
