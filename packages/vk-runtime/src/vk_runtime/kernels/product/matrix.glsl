@@ -10,6 +10,8 @@ Sum sums[OWN_ROWS][OWN_COLUMNS];
 uint own_top = gl_SubgroupID % DOWN * (ROWS / DOWN);
 uint own_left = gl_SubgroupID / DOWN * (COLUMNS / ACROSS);
 
+const bool FETCHES_IN_VAIN = false;
+
 // Eight threads store at once. Where they cover two rows, those lie four apart, and so in different banks.
 uint loaded_row(uint run) { return DEPTH == 32 ? run & ~7u | (run & 1) << 2 | run >> 1 & 3 : run; }
 

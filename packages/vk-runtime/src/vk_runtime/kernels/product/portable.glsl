@@ -20,6 +20,9 @@ float sums[OWN_ROWS][OWN_COLUMNS];
 uint row_of(uint i) { return (i / 4 * DOWN + down) * 4 + i % 4; }
 uint column_of(uint j) { return (j / 4 * ACROSS + across) * 4 + j % 4; }
 
+// Without a branch around the fetch, compilers weave it into the arithmetic and need fewer registers.
+const bool FETCHES_IN_VAIN = true;
+
 uint loaded_row(uint run) { return run; }
 
 void stash_word(uint quad, uint row, uint word) { tiles[quad + row / 4][row % 4] = word; }
@@ -63,7 +66,8 @@ void multiply() {
         uvec4 a[OWN_ROWS / 4], b[OWN_COLUMNS / 4];
         UNROLLED(i, OWN_ROWS / 4) a[i] = tiles[a_first + chunk * A_CHUNK + word * (ROWS / 4) + i * DOWN];
         UNROLLED(j, OWN_COLUMNS / 4) b[j] = tiles[b_first + chunk * B_CHUNK + word * (COLUMNS / 4) + j * ACROSS];
-        UNROLLED(i, OWN_ROWS) UNROLLED(j, OWN_COLUMNS) {
+        UNROLLED(j, OWN_COLUMNS) UNROLLED(turn, OWN_ROWS) {
+            uint i = j % 2 == 0 ? turn : OWN_ROWS - 1 - turn;  // to and fro, so each step keeps an operand of the last
             sums[i][j] = multiply_add(a[i / 4][i % 4], b[j / 4][j % 4], sums[i][j]);
         }
     }

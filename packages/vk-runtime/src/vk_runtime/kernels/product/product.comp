@@ -53,7 +53,8 @@ void main() {
     for (uint k = first; k < end; k += DEPTH) {
         stash(k);
         barrier();
-        if (k + DEPTH < end) fetch(k + DEPTH);
+        if (FETCHES_IN_VAIN) fetch(RAGGED == 1 ? k + DEPTH : min(k + DEPTH, end - DEPTH));
+        else if (k + DEPTH < end) fetch(k + DEPTH);
         multiply();
         barrier();
     }
