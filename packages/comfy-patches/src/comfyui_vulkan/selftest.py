@@ -1,9 +1,9 @@
 """Checks each kind of kernel against the CPU on the user's own driver, and times it."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import time
 from collections.abc import Callable, Mapping
@@ -46,6 +46,18 @@ class Verdict:
         return text
 
 
+class _Check:
+    """A trial in one dtype."""
+
+    def __init__(self, trial: Trial, dtype: torch.dtype) -> None:
+        self.name = f"{trial.name} in {str(dtype).removeprefix('torch.')}"
+        self.function, self.inputs, self.tolerance = trial.function, trial.inputs(dtype), TOLERANCE[dtype]
+
+    @functools.cached_property
+    def expected(self) -> torch.Tensor:
+        return self.function(*(tensor.float() for tensor in self.inputs)).float()
+
+
 def enforce(found: Mapping[str, Verdict], index: int) -> None:
     """Switches off, on `vk:index`, what failed."""
     for kind, verdict in found.items():
@@ -61,11 +73,13 @@ def verdicts(index: int, *, fresh: bool, timed: bool) -> dict[str, Verdict]:
     if not fresh and (stored := cache.read(entry)):
         found = {name: Verdict(**fields) for name, fields in json.loads(stored).items()}
     else:
-        found = {}
-        for name, kind in KINDS.items():
-            found[name] = _examine(name, kind, torch.device("vk", index), found)
+        found, device = {}, torch.device("vk", index)
+        checks = {name: _checks(kind, device) for name, kind in KINDS.items()}
+        _compile_together(list(itertools.chain(*checks.values())), device)
+        for name in KINDS:
+            found[name] = _examine(name, checks[name], device, found)
         if timed:
-            found = _timed(found, torch.device("vk", index))
+            found = _timed(found, device)
         vk_runtime.statistics.take()
         vk.empty_cache()
         if timed:
@@ -74,33 +88,33 @@ def verdicts(index: int, *, fresh: bool, timed: bool) -> dict[str, Verdict]:
     return found
 
 
-def _examine(name: str, kind: Kind, device: torch.device, earlier: dict[str, Verdict]) -> Verdict:
-    adapter = vk.get_device_properties(device)
+def _checks(kind: Kind, device: torch.device) -> list[_Check]:
+    software = vk.get_device_properties(device).kind == "cpu"  # which would take a minute over them all
+    chosen = kind.edges if software else [*kind.edges, kind.typical, *kind.variants]
+    return [_Check(trial, dtype) for trial in chosen for dtype in trial.dtypes]
+
+
+def _examine(name: str, checks: list[_Check], device: torch.device, earlier: dict[str, Verdict]) -> Verdict:
     verdict = Verdict()
-    checks = [*kind.edges, kind.typical, *kind.variants]
-    if adapter.kind == "cpu":  # a software driver would take a minute over them all
-        checks = list(kind.edges)
 
     def first_fault() -> str | None:
-        _compile_together(checks, device)
-        for trial in checks:
-            for dtype in trial.dtypes:
-                try:
-                    problem = _compare(name, trial, dtype, device)
-                except vk_runtime.DeviceLost:
-                    problem = "the device was lost"
-                    vk.reset()
-                    enforce({**earlier, name: verdict}, device.index)
-                except MemoryError:
-                    raise  # says nothing about the kernel, so it must not be remembered
-                except Exception as error:
-                    problem = str(error).partition("\n")[0] or type(error).__name__
-                if problem:
-                    return f"{trial.name} in {str(dtype).removeprefix('torch.')}: {problem}"
+        for check in checks:
+            try:
+                problem = _compare(name, check, device)
+            except vk_runtime.DeviceLost:
+                problem = "the device was lost"
+                vk.reset()
+                enforce({**earlier, name: verdict}, device.index)
+            except MemoryError:
+                raise  # says nothing about the kernel, so it must not be remembered
+            except Exception as error:
+                problem = str(error).partition("\n")[0] or type(error).__name__
+            if problem:
+                return f"{check.name}: {problem}"
         return None
 
     fault = first_fault()
-    if fault and kind.uses_matrix_units and adapter.tier == "matrix":
+    if fault and KINDS[name].uses_matrix_units and vk.get_device_properties(device).tier == "matrix":
         verdict = Verdict(matrix_fault=fault)
         enforce({name: verdict}, device.index)
         fault = first_fault()
@@ -109,14 +123,15 @@ def _examine(name: str, kind: Kind, device: torch.device, earlier: dict[str, Ver
     return verdict
 
 
-def _compile_together(checks: list[Trial], device: torch.device) -> None:
-    """Launches them all before reading any, so that their kernels compile in parallel. A fault shows again later."""
-    with contextlib.suppress(Exception):
-        calls = [
-            (trial, [each.to(device) for each in trial.inputs(dtype)]) for trial in checks for dtype in trial.dtypes
-        ]
-        _results = [trial.function(*inputs) for trial, inputs in calls]  # kept, or the runtime could skip the work
+def _compile_together(checks: list[_Check], device: torch.device) -> None:
+    """Launches them all before reading any, so that their kernels compile in parallel while the CPU gives its answers."""
+    try:
+        calls = [(check.function, [each.to(device) for each in check.inputs]) for check in checks]
+        _results = [function(*inputs) for function, inputs in calls]  # kept, or the runtime could skip the work
+        _answers = [check.expected for check in checks]
         vk.synchronize(device)
+    except Exception:  # the fault shows again in its own trial, and must not be blamed on the first
+        vk.reset()
 
 
 def _timed(found: dict[str, Verdict], device: torch.device) -> dict[str, Verdict]:
@@ -140,14 +155,13 @@ def _timed(found: dict[str, Verdict], device: torch.device) -> dict[str, Verdict
     }
 
 
-def _compare(kind: str, trial: Trial, dtype: torch.dtype, device: torch.device) -> str | None:
-    inputs = trial.inputs(dtype)
-    expected = trial.function(*(tensor.float() for tensor in inputs)).float()
+def _compare(kind: str, check: _Check, device: torch.device) -> str | None:
+    expected = check.expected
     vk_runtime.statistics.take()
-    result = trial.function(*(tensor.to(device) for tensor in inputs)).cpu().float()
+    result = check.function(*(tensor.to(device) for tensor in check.inputs)).cpu().float()
     if not vk_runtime.statistics.take()["gpu"].get(kind):
         return "the GPU did not run it"
-    tolerance = TOLERANCE[dtype] * expected.nan_to_num(posinf=0, neginf=0).abs().max().item()
+    tolerance = check.tolerance * expected.nan_to_num(posinf=0, neginf=0).abs().max().item()
     wrong = (~torch.isclose(result, expected, rtol=0, atol=tolerance)).sum().item()
     return f"{wrong} of {result.numel()} values are wrong" if wrong else None
 

@@ -1,6 +1,7 @@
 """The computations that a GPU is tested and timed on, by kind of kernel."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from vk_runtime.backend.planning import planned
 ALL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 FP16 = (torch.float16,)
+_PERIOD = 65521  # a prime, so that no two rows are alike; drawing every number would take a second
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,11 @@ class Trial:
 
     def inputs(self, dtype: torch.dtype) -> list[torch.Tensor]:
         generator = torch.Generator().manual_seed(0)
-        return [torch.randn(shape, generator=generator).to(dtype) for shape in self.shapes]
+
+        def noise(count: int) -> torch.Tensor:
+            return torch.randn(min(count, _PERIOD), generator=generator).to(dtype).repeat(-(-count // _PERIOD))[:count]
+
+        return [noise(math.prod(shape)).view(shape) for shape in self.shapes]
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,12 @@ def _by_packed(name: str, x: torch.Tensor) -> torch.Tensor:
     return qlinear_op.linear(x, qlinear_op.moved(weight, x.device))
 
 
+def _by_awq(x: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
+    rows, depth = scales.shape[1], x.shape[-1]
+    data = torch.randint(256, (rows, depth // 2), generator=torch.Generator().manual_seed(0)).byte().view(torch.int8)
+    return qlinear_op.linear(x, Packed(data.to(x.device), "awq", rows, depth, None, scales, zeros))
+
+
 _fused_rope = planned(Rope(halves=False, in_place=False).one)
 
 
@@ -123,6 +135,7 @@ KINDS = {
         variants=[
             Trial("one row in fp8", _by_fp8, [(1, 512), (145, 512)], [torch.float32]),
             *(Trial(name, functools.partial(_by_packed, name), [(137, 512)], FP16) for name in _DECODED),
+            Trial("awq", _by_awq, [(137, 512), (8, 128), (8, 128)], FP16),
         ],
     ),
     "convolution": Kind(
