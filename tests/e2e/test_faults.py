@@ -1,5 +1,7 @@
 """Faults injected into a running server. The prompt survives, and its picture is right."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.server import node, psnr
 from benchmarks.soak import cancel_midway
+from e2e import bad_driver
 from e2e.prompts import MEBIBYTE, held_vram, short_prompt, unload
 
 
@@ -22,6 +25,19 @@ def altered(models):
         return name
 
     return write
+
+
+def test_miscompiled_kernels_are_found_at_start_up(start_server, healthy):
+    python = [sys.executable, bad_driver.__file__]
+    with start_server("--fp16-unet", "--fp16-vae", python=python, environment={"VKRT_STRICT": "0"}) as server:
+        outcome = server.run(short_prompt())
+        assert psnr(outcome.tensor("pixels"), healthy) > 40
+    for kind in ("linear", "convolution"):
+        assert f"self-test, {kind}: matrix kernel FAILED, runs on the portable one" in server.log
+        assert outcome.calls["gpu"][kind]
+    assert "self-test, norm: FAILED, runs on the CPU" in server.log
+    assert "norm" not in outcome.calls["gpu"]
+    assert any("switched off" in reason for reason in outcome.calls["cpu"])
 
 
 def test_sampling_that_overflows_is_computed_again(server, healthy, altered):
@@ -152,6 +168,15 @@ def test_lost_device_keeps_the_prompt_and_the_queue(server, healthy, inject):
         np.testing.assert_array_equal(outcome.tensor("pixels"), healthy)
     assert outcome.log.count("The GPU was lost (injected). Running the prompt again on a fresh device") == 1
     assert outcome.calls["gpu"]["convolution"]
+
+
+def test_device_lost_in_a_replayed_step(server, healthy, inject):
+    expected = server.run(short_prompt(steps=5))
+    assert expected.calls["replayed"]
+    inject("lose_device_in_a_replay")
+    outcome = server.run(short_prompt(steps=5))
+    assert outcome.calls["recomputed"] == {"the whole prompt": 1}
+    np.testing.assert_array_equal(outcome.tensor("pixels"), expected.tensor("pixels"))
 
 
 def test_device_lost_twice_gives_one_prompt_to_the_cpu(server, healthy, inject):

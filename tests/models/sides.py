@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     arrays: list
     launched: dict
     """By kind of kernel."""
+    replayed: int
     dtypes: set
     """Those of the weights that were on the device at the end."""
 
@@ -35,9 +36,9 @@ def _start(tier, flags):
     import comfy.model_management  # noqa: F401  (chooses the device)
 
 
-def _launched():
+def _counts():
     runtime = sys.modules.get("vk_runtime")
-    return runtime.statistics.take()["gpu"] if runtime else {}
+    return runtime.statistics.take() if runtime else {"gpu": {}, "replayed": 0}
 
 
 @torch.inference_mode()
@@ -46,11 +47,12 @@ def _run(scene, arguments):
 
     function = pkgutil.resolve_name(f"models.scenes.{scene}")
     management.unload_all_models()
-    _launched()
+    _counts()
     torch.manual_seed(0)
     arrays = [tensor.cpu().double().numpy() for tensor in function(*arguments)]
     dtypes = {weight.dtype for patcher in management.loaded_models() for weight in patcher.model.parameters()}
-    return Outcome(arrays, _launched(), dtypes)
+    counts = _counts()
+    return Outcome(arrays, counts["gpu"], counts["replayed"], dtypes)
 
 
 class Side(ProcessPoolExecutor):

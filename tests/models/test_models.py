@@ -32,6 +32,8 @@ SAMPLERS = """
     sa_solver_pece ddim uni_pc uni_pc_bh2
 """.split()  # noqa: SIM905
 
+REPLAYED = ["sdxl", "sd3", "flux", "flux2", "zimage", "qwen-image", "krea2"]
+
 TRANSFORMER = {"linear", "attention", "norm"}
 ROTARY = TRANSFORMER | {"rope"}
 UNET = TRANSFORMER | {"convolution"}
@@ -124,6 +126,44 @@ def _name(value):
 )
 def test_model(run, case, setting):
     assert_agree(setting, *run(setting, case.scene, case.kinds))
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        *(("diffusion:text_to_image", name, 5) for name in REPLAYED),
+        ("diffusion:controlled", "sdxl", 5, True),
+        ("diffusion:streamed", "sdxl"),
+        ("diffusion:streamed", "flux"),
+    ],
+    ids=str,
+)
+def test_three_of_five_steps_are_replayed(run, scene):
+    actual, expected = run(FP32, scene, TRANSFORMER - {"linear"})
+    assert_agree(FP32, actual, expected)
+    assert 0.4 < actual.replayed / sum(actual.launched.values()) < 0.6
+
+
+def test_a_model_that_computes_on_the_host_is_not_replayed(run):
+    actual, expected = run(FP32, ("diffusion:text_to_image", "wan", 5), ROTARY)
+    assert_agree(FP32, actual, expected)
+    assert not actual.replayed
+
+
+@pytest.mark.parametrize(
+    ("how", "replays"),
+    [
+        ("counting hook", 0),
+        *((how, 2) for how in ("late hook", "method", "function", "attribute", "parameter", "data")),
+        ("contents", 3),
+    ],
+)
+def test_replay_notices_a_meddling_node(run, how, replays):
+    """Where there are two, the second is thrown away."""
+    actual, expected = run(FP32, ("diffusion:meddled", how), UNET)
+    assert_agree(FP32, actual, expected)
+    calls = 5 + (replays == 2)
+    assert round(calls * actual.replayed / sum(actual.launched.values())) == replays
 
 
 @pytest.mark.parametrize("architecture", ["sdxl", "flux"])  # many samplers have a branch for flow models

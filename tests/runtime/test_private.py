@@ -56,6 +56,8 @@ def test_from_dlpack():
 
 def test_trees():
     assert private.leaves(([1], {"a": (2, None)})) == [1, 2, None]
+    found, rebuild = private.flatten({"a": [1, 2]})
+    assert found == [1, 2] and rebuild([3, 4]) == {"a": [3, 4]}
     assert private.map_tensors(len, {"a": [torch.ones(3), "b"]}) == {"a": [3, "b"]}
 
 

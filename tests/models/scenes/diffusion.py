@@ -2,18 +2,22 @@
 
 import dataclasses
 import functools
+import itertools
+from contextlib import ExitStack
 from unittest import mock
 
 import comfy.ldm.chroma.model
+import comfy.model_management as management
 import comfy.sample
 import comfy.samplers
 import node_helpers
 import torch
 from comfy.k_diffusion.sampling import BrownianTreeNoiseSampler
 from comfy.ldm.flux.layers import timestep_embedding
+from comfy.ldm.modules.diffusionmodules import openaimodel
 from comfy.patcher_extension import WrappersMP
 
-from benchmarks import seeded, tasks
+from benchmarks import formats, seeded, tasks
 from benchmarks.architectures import ARCHITECTURES
 from models.scenes import noise, picture
 
@@ -64,10 +68,12 @@ def _sample(model, latent, prompts, sampler="euler", steps=2, cfg=2.0, **options
     return [result, changes[-1]]
 
 
-def text_to_image(architecture):
+def text_to_image(architecture, steps=2):
     model = _model(architecture)
     extras = {"attention_mask": (torch.arange(TOKENS) < 11).long()[None]} if architecture in PADDED else {}
-    return _sample(model, _latent(model, frames=VIDEOS.get(architecture, 1)), _prompts(architecture, **extras))
+    return _sample(
+        model, _latent(model, frames=VIDEOS.get(architecture, 1)), _prompts(architecture, **extras), steps=steps
+    )
 
 
 def edit(architecture):
@@ -101,11 +107,69 @@ def inpainting_model():
     return _sample(model, _latent(model), prompts, noise_mask=_mask())
 
 
-def controlled(architecture):
-    model = _model(architecture)
+def controlled(architecture, steps=2, twice=False):
+    model = _model(architecture).clone()
+    if twice:
+        model.set_model_unet_function_wrapper(_call_twice)
     control = tasks.controlnet(model)
     control.set_cond_hint(picture(1, 50, 70).movedim(-1, 1), strength=0.8)
-    return _sample(model, _latent(model), _prompts(architecture, control=control))
+    return _sample(model, _latent(model), _prompts(architecture, control=control), steps=steps)
+
+
+def _call_twice(apply_model, call):
+    """The first call uses the ControlNet's residuals up."""
+    first, second = (apply_model(call["input"], call["timestep"], **call["c"]) for _ in range(2))
+    return (first + second) / 2
+
+
+def streamed(architecture):
+    """With nearly all weights left in RAM."""
+    if architecture == "flux":
+        model = formats.diffusion_model(architecture, "fp8", tiny=True)
+    else:
+        model = _model(architecture)
+    with mock.patch.object(management, "vram_state", management.VRAMState.NO_VRAM):
+        results = _sample(model, _latent(model), _prompts(architecture), steps=5, cfg=1.0)
+    assert sum(weight.is_cpu for weight in model.model.parameters()) > 20
+    return results
+
+
+def meddled(how):
+    """A node changes the model behind ComfyUI's back: before sampling, or when a step has already been replayed."""
+    model = _model("sdxl")
+    network, calls = model.model.diffusion_model, itertools.count()
+    last = network.out[2]
+
+    def doubled(function):
+        return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+
+    with ExitStack() as undo:
+
+        def replace(owner, name, value):
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        def hook(gain):
+            undo.enter_context(last.register_forward_hook(lambda _, __, result: result * gain()))
+
+        def negate():
+            last.bias.neg_()
+            undo.callback(lambda: last.bias.neg_())
+
+        changes = {
+            "counting hook": lambda: None,
+            "late hook": lambda: hook(lambda: 2),
+            "method": lambda: replace(openaimodel.Upsample, "forward", doubled(openaimodel.Upsample.forward)),
+            "function": lambda: replace(openaimodel, "timestep_embedding", doubled(openaimodel.timestep_embedding)),
+            "attribute": lambda: replace(last, "padding_mode", "circular"),
+            "parameter": lambda: replace(last, "bias", torch.nn.Parameter(-last.bias, requires_grad=False)),
+            "data": lambda: replace(last.bias, "data", -last.bias),
+            "contents": negate,
+        }
+        if how == "counting hook":
+            hook(lambda: 1 + next(calls) / 4)
+        meddle = lambda step, *_: changes[how]() if step == 2 else None  # noqa: E731
+        return _sample(model, _latent(model), _prompts("sdxl"), steps=5, cfg=1.0, callback=meddle)
 
 
 def overridden():

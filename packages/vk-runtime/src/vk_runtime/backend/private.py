@@ -19,6 +19,12 @@ leaves = _pytree.tree_leaves
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
+def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The leaves of nested lists and dictionaries, and what nests others in the same way."""
+    found, structure = _pytree.tree_flatten(tree)
+    return found, structure.unflatten
+
+
 def register_device(name: str, module: ModuleType) -> None:
     backend_registration._setup_privateuseone_for_python_backend(name, module)
 

@@ -23,7 +23,7 @@ def fell_back(what: str, reason: str) -> None:
 def take() -> dict[str, Any]:
     """Returns the counts and clears them. Queued work is sent off first, so that it is counted."""
     launched: Counter[str] = Counter()
-    uploaded = downloaded = spilled = 0
+    uploaded = downloaded = spilled = replayed = 0
     for gpu in devices.opened():
         queue, transfers = gpu.device.queue, gpu.device.transfers
         with gpu.device.lock:
@@ -31,14 +31,15 @@ def take() -> dict[str, Any]:
                 queue.flush()
             launched += queue.launched
             uploaded, downloaded = uploaded + transfers.uploaded, downloaded + transfers.downloaded
-            spilled += queue.spilled
+            spilled, replayed = spilled + queue.spilled, replayed + queue.replayed
             queue.launched.clear()
-            transfers.uploaded = transfers.downloaded = queue.spilled = 0
+            transfers.uploaded = transfers.downloaded = queue.spilled = queue.replayed = 0
     on_cpu = dict(_on_cpu)
     _on_cpu.clear()
     return {
         "gpu": dict(launched),
         "cpu": on_cpu,
+        "replayed": replayed,
         "uploaded_bytes": uploaded,
         "downloaded_bytes": downloaded,
         "spilled_bytes": spilled,

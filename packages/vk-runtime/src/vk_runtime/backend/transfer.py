@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..driver.device import Device
+from ..driver.memory import Block
 from ..kernels.core.plan import Plan
 from ..kernels.core.storage import STORAGE
 from ..kernels.core.view import Unsupported, View, stride_order
@@ -41,10 +43,18 @@ def _upload(target: Tensor, source: Tensor) -> None:
         _assign(target, staged)
         return
     tensors.note_write(target)
-    device, contents = block.form.gpu.device, _as_bytes(source, target)
+    send(block.form.gpu.device, block, target.data_ptr() & OFFSET_MASK, _as_bytes(source, target))
+
+
+def send(device: Device, block: Block, offset: int, contents: Tensor) -> None:
+    """Uploads a run of bytes."""
     with device.lock:
         device.commands.check_alive()
-        for start, window in device.transfers.upload(block, target.data_ptr() & OFFSET_MASK, target.nbytes):
+        if (tape := device.queue.tape) and not tape.add_upload(
+            block, offset, contents, contents.untyped_storage().data_ptr()
+        ):
+            device.queue.tape = None
+        for start, window in device.transfers.upload(block, offset, contents.nbytes):
             torch.frombuffer(window, dtype=torch.uint8).copy_(contents[start : start + len(window)])
 
 

@@ -17,6 +17,8 @@ from .queue import Queue
 from .timeline import Timeline
 from .transfer import Transfers
 
+_HOST_CHUNK = 32 << 20  # the driver pins and clears all of a chunk, which takes long
+
 
 def _choose_queues(families: Sequence[Any]) -> tuple[tuple[int, int], tuple[int, int]]:
     """(family, index) for computing and for uploading: a copy engine, else a second queue, else the same one."""
@@ -57,7 +59,7 @@ class Device:
         timestamp_bits = families[computing[0]].timestampValidBits
         self.commands = Commands(self._handle, adapter, timelines, timestamp_bits, self.programs.layout)
         self.vram = Pool(Heap(self._handle, adapter, list(counts), host=False), self.commands.wait)
-        self.host = Pool(Heap(self._handle, adapter, list(counts), host=True), self.commands.wait)
+        self.host = Pool(Heap(self._handle, adapter, list(counts), host=True), self.commands.wait, _HOST_CHUNK)
         self.queue = Queue(self.commands, self.programs, self.vram, self.host)
         self.transfers = Transfers(self.queue, self.commands, self.vram, self.host)
 

@@ -83,7 +83,7 @@ class Arrival(Step):
 
 
 class Launch:
-    __slots__ = ("blocks", "number", "offsets", "step")
+    __slots__ = ("blocks", "fusible", "number", "offsets", "step")
 
-    def __init__(self, step: Step, blocks: list[Block], offsets: list[int], number: int) -> None:
-        self.step, self.blocks, self.offsets, self.number = step, blocks, offsets, number
+    def __init__(self, step: Step, blocks: list[Block], offsets: list[int], number: int, fusible: bool) -> None:
+        self.step, self.blocks, self.offsets, self.number, self.fusible = step, blocks, offsets, number, fusible

@@ -1,6 +1,7 @@
 """The allocator: spans carved from large chunks, cached by size, and blocks that receive one only when needed."""
 
 import bisect
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from .heap import Chunk, Heap
 ALIGNMENT = 256
 _SMALL = 1 << 20  # smaller spans have chunks of their own, so that they cannot pin a large one
 _SMALL_CHUNK, _LARGE_CHUNK = 4 << 20, 256 << 20
+_serials = itertools.count()
 
 
 class Span:
@@ -39,10 +41,11 @@ class Block:
     Queued launches hold references to it, and its memory returns with the last reference.
     """
 
-    __slots__ = ("alive", "contents", "form", "last_use", "nbytes", "span")
+    __slots__ = ("alive", "contents", "form", "last_use", "nbytes", "serial", "span")
 
     def __init__(self, nbytes: int, form: Any = None, alive: bool = False, contents: bytes | None = None) -> None:
         self.span: Span | None = None
+        self.serial = next(_serials)
         self.nbytes = nbytes
         self.form = form
         """How its owner lays it out; or the exception that kept its contents from being computed."""
@@ -66,8 +69,8 @@ NOWHERE.span = Span(Chunk(None, None, 0, 0, None), 0, 0, -1, [])
 class Pool:
     """Best-fit allocation from one heap. A span may be reused at once, as the queue orders the accesses to it."""
 
-    def __init__(self, heap: Heap, wait: Callable[[int], None]) -> None:
-        self.heap = heap
+    def __init__(self, heap: Heap, wait: Callable[[int], None], large_chunk: int = _LARGE_CHUNK) -> None:
+        self.heap, self._large_chunk = heap, large_chunk
         self.peak = 0
         self._wait = wait
         self._lent = 0
@@ -131,7 +134,7 @@ class Pool:
         self._coalesce()
         if span := self._carve(size):
             return span
-        usual = min(_SMALL_CHUNK if size < _SMALL else _LARGE_CHUNK, self.heap.total // 16 & -ALIGNMENT)
+        usual = min(_SMALL_CHUNK if size < _SMALL else self._large_chunk, self.heap.total // 16 & -ALIGNMENT)
         try:
             # Whole spans of this size, so that a run of equal tensors leaves no tail in each chunk.
             return self._grow(size, max(1, usual // size) * size if size >= _SMALL else max(usual, size))

@@ -13,7 +13,7 @@ from .api import chain, device_function, vk
 from .compiler import compiler
 from .errors import VulkanError
 
-_SAVE_DELAY = 5.0  # seconds; compilations come in bursts, and one save serves a burst
+SAVE_DELAY = 5.0  # seconds; compilations come in bursts, and one save serves a burst
 _LARGEST_CACHE = 256 << 20  # beyond this it is mostly kernels of older releases, so it starts again
 
 
@@ -108,7 +108,7 @@ class Programs:
     def _save_soon(self) -> None:
         if self._due:
             self._due.cancel()
-        self._due = threading.Timer(_SAVE_DELAY, self._save)
+        self._due = threading.Timer(SAVE_DELAY, self._save)
         self._due.daemon = True
         self._due.start()
 

@@ -10,6 +10,7 @@ from .errors import DeviceLost, OutOfDeviceMemory, OutOfHostMemory, VulkanError
 from .launch import Arrival, Copy, Launch, Step
 from .memory import Block, Pool, Span
 from .programs import Programs
+from .tape import Tape
 
 _LOOKAHEAD = 24  # launches kept back, by when Python has freed most intermediates
 _BURST = 16
@@ -27,13 +28,15 @@ class Queue:
         self._number = 0
         self.fusing = True
         self.launched: Counter[str] = Counter()
-        self.spilled = 0
+        self.spilled = self.replayed = 0
+        self.tape: Tape | None = None
+        """Receives each launch, until something happens that it could not repeat."""
 
-    def push(self, step: Step, blocks: list[Block], offsets: list[int]) -> None:
+    def push(self, step: Step, blocks: list[Block], offsets: list[int], fusible: bool = True) -> None:
         self._number = number = self._number + 1
         for block in blocks:
             block.last_use = number
-        self._pending.append(Launch(step, blocks, offsets, number))
+        self._pending.append(Launch(step, blocks, offsets, number, fusible))
         if len(self._pending) >= _LOOKAHEAD + _BURST:
             self._advance(keep=_LOOKAHEAD)
             self._commands.keep_busy()
@@ -97,7 +100,7 @@ class Queue:
             while len(pending) > keep:
                 launch = pending[0]
                 step = launch.step
-                if not (step.producer and self.fusing and self._merge(launch)):
+                if not (step.producer and launch.fusible and self.fusing and self._merge(launch)):
                     if not step.ready and step.compilation is None:
                         self.prepare(step)
                     decided.append(launch)
@@ -176,6 +179,8 @@ class Queue:
         else:
             commands.dispatch(step, addresses)
             self.launched[step.kind] += 1
+            if self.tape:
+                self.tape.add(launch)
         epoch = commands.epoch
         for span in spans:
             span.read = epoch

@@ -43,6 +43,7 @@ class Transfers:
     def download(self, block: Block, offset: int, nbytes: int) -> Iterator[tuple[int, memoryview]]:
         """The caller reads each window."""
         self.downloaded += nbytes
+        self._queue.tape = None
         if self._vram.heap.mapped:
             self._queue.flush()
             span = block.span or self._queue.bind(block)
@@ -56,9 +57,8 @@ class Transfers:
             yield position, window
 
     def release(self) -> None:
+        """Frees the pages that only a stream of large uploads needs. The others take long to allocate again."""
         self._uploads.release()
-        self._pages.clear()
-        self._used = _PAGE_BYTES
 
     def _stage(self, nbytes: int) -> Iterator[tuple[int, Block, int, memoryview]]:
         position = 0

@@ -13,7 +13,7 @@ from .memory import Block, Pool
 from .queue import Queue
 
 SMALLEST = 4 << 20  # below this, a submission costs more than it hides
-_MOST_SLOTS = 6
+_FEWEST_SLOTS, _MOST_SLOTS = 2, 6
 _MOST_AHEAD = 256 << 20  # of VRAM, held by uploads whose readers are not yet recorded
 
 
@@ -62,8 +62,7 @@ class Uploads:
                 self._queue.push(Arrival(timeline.submitted), [block], [0])
 
     def release(self) -> None:
-        """Frees the pages."""
-        while self._slots:
+        while len(self._slots) > _FEWEST_SLOTS:
             slot = self._slots.popleft()
             self._commands.guarded(self._timeline.wait, slot.ticket)
             self._spare_buffers.append(slot.buffer)

@@ -1,0 +1,1 @@
+"""Later steps of a sampler repeat the launches of an earlier one, without the model's Python."""

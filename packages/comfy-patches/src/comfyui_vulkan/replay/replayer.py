@@ -1,0 +1,109 @@
+"""Repeats the launches of a network's earlier call, for as long as nothing could make its Python act otherwise.
+
+Custom nodes may count steps or change a model at any time. So a call is kept only if it ran none of their code, and is
+replayed only while its arguments are alike, and the network's attributes and the code that it ran are still the same.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+
+from comfyui_vulkan.log import log
+from comfyui_vulkan.replay.arguments import Arguments, Opaque
+from comfyui_vulkan.replay.snapshot import Snapshot
+from vk_runtime.backend.recording import Recording, record
+
+_TRUSTED = sys.stdlib_module_names | {
+    *("comfy", "comfy_kitchen", "einops", "numpy", "torch"),
+    *("cffi", "comfyui_vulkan", "platformdirs", "qlinear_op", "vk_runtime", "vulkan"),
+}
+_MOST_CALLS = 32
+
+
+@contextmanager
+def _noting_code() -> Iterator[Collection[dict[str, Any]]]:
+    """Gives the globals of the Python functions that this thread calls meanwhile."""
+    namespaces = {}
+
+    def note(frame: FrameType, _event: str, _argument: Any) -> None:
+        namespaces[id(frame.f_globals)] = frame.f_globals
+
+    sys.settrace(note)
+    try:
+        yield namespaces.values()
+    finally:
+        sys.settrace(None)
+
+
+def _stranger(namespaces: Iterable[dict[str, Any]]) -> str | None:
+    names = (namespace.get("__name__", "unnamed code") for namespace in namespaces)
+    strangers = (name for name in names if name.partition(".")[0] not in _TRUSTED)
+    return next((name for name in strangers if not name.startswith("namedtuple_")), None)
+
+
+@dataclass
+class _Call:
+    key: Any
+    recording: Recording[Any] | None = None
+    snapshots: tuple[Snapshot, ...] = ()
+    residuals_left: list[int] = field(default_factory=list)
+
+
+class Replayer:
+    """Serves one network. `poll` is called throughout a replay, and may raise."""
+
+    def __init__(self, network: torch.nn.Module, poll: Callable[[], None]) -> None:
+        self._network, self._poll = network, poll
+        self._calls: list[_Call] = []
+        self._given_up = False
+
+    def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The first call with such arguments rearranges weights, so it is the second that is recorded."""
+        function = functools.partial(method, self._network, *args, **kwargs)
+        if self._given_up or sys.gettrace() or torch.is_grad_enabled():
+            return function()
+        try:
+            arguments = Arguments(args, kwargs)
+        except Opaque:
+            self._give_up("a node has patched it")
+            return function()
+        call = next((call for call in self._calls if call.key == arguments.key), None)
+        if call is None:
+            self._calls.append(_Call(arguments.key))
+            if len(self._calls) > _MOST_CALLS or not arguments.tensors:
+                self._give_up("its arguments keep changing, or are not on the GPU")
+        elif call.recording is None:
+            return self._record(call, function, arguments)
+        else:
+            result = call.recording.replay(arguments.tensors, self._poll)
+            # A replay changes nothing, so the GPU can be at it while we check.
+            if result is not None and all(snapshot.holds() for snapshot in call.snapshots):
+                for residuals, left in zip(arguments.residuals, call.residuals_left, strict=True):
+                    del residuals[left:]
+                return result
+            self._give_up("it has changed")
+        del arguments  # which would keep the residuals in VRAM
+        return function()
+
+    def _record(self, call: _Call, function: Callable[[], Any], arguments: Arguments) -> Any:
+        network, given = Snapshot.of_network(self._network), arguments.snapshot()
+        with _noting_code() as namespaces:
+            result, call.recording = record(function, arguments.tensors, network.on_host)
+        call.snapshots = network, Snapshot(list(namespaces))
+        call.residuals_left = list(map(len, arguments.residuals))
+        if stranger := _stranger(namespaces):
+            self._give_up(f"it calls {stranger}")
+        elif call.recording is None or not given.holds():
+            self._give_up("it computes on the host, or keeps a state")
+        return result
+
+    def _give_up(self, reason: str) -> None:
+        log.debug("The steps of %s are not replayed, as %s.", type(self._network).__name__, reason)
+        self._given_up = True
+        self._calls.clear()
