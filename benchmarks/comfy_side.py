@@ -49,6 +49,9 @@ def time_one(workload: Workload, job: Job) -> Record:
         backend.reset_peak_memory_stats()
     _, (load,) = timed(management.load_models_gpu, patchers)
     first = first_step(workload)
+    offloaded = [] if device.type == "cpu" else _offloaded(patchers)
+    for weight in offloaded:  # seeded weights share memory, which the processor's cache would serve
+        weight.set_(weight.clone())
     protocol.warm_up(lambda steps: run(workload, steps, mark))
     _take_calls(device)
     result, (_, *times, _) = timed(run, workload, 1 + workload.steps, mark)
@@ -60,11 +63,9 @@ def time_one(workload: Workload, job: Job) -> Record:
     record.output = str(workload.output(Path(job.folder), job.side))
     grey = 0.5 if workload.task == "decode" else 0.0  # which would flatter the comparison
     np.save(record.output, result.float().cpu().numpy() - grey)
-    if device.type != "cpu":  # what is on the host now is what the task's own loading left there
-        offloaded = [weight for patcher in patchers for weight in patcher.model.parameters() if weight.is_cpu]
-        record.offloaded_bytes = record.weight_bytes - sum(patcher.loaded_size() for patcher in patchers)
-        if offloaded:
-            record.transfer = min(timed(_upload, offloaded, device)[1][0] for _ in range(2))
+    if offloaded:
+        record.offloaded_bytes = sum(weight.nbytes for weight in offloaded)
+        record.transfer = min(timed(_upload, offloaded, device)[1][0] for _ in range(2))
     if job.profile and device.type == "vk":
         import vk_runtime
 
@@ -75,6 +76,12 @@ def time_one(workload: Workload, job: Job) -> Record:
     if job.resize:
         record.resizing = first_step(workload.resized()) - first_step(workload.resized())
     return record
+
+
+def _offloaded(patchers: list[Any]) -> list[torch.Tensor]:
+    """The stored numbers of the weights that loading has left on the host."""
+    weights = (weight for patcher in patchers for weight in patcher.model.parameters())
+    return [getattr(weight, "_qdata", weight) for weight in weights if weight.is_cpu]
 
 
 def _upload(weights: list[torch.Tensor], device: torch.device) -> None:

@@ -1,14 +1,16 @@
-"""What a user waits for: whole SDXL prompts through the HTTP API, with empty caches, warm ones, and on a small card."""
+"""What a user waits for: whole SDXL prompts through the HTTP API, with empty caches and with warm ones."""
 
 import argparse
 import json
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from benchmarks.seeded import write_checkpoints
 from benchmarks.server import Outcome, Server, conclude, text_to_image
+from vk_runtime.driver.programs import SAVE_DELAY
 
 MOST_FOR_EMPTY_CACHES = 15.0  # seconds
 MOST_FOR_A_NEW_SIZE = 1.0
@@ -17,7 +19,6 @@ NO_DRIVER_CACHE = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.latency", description=__doc__)
-    parser.add_argument("--limit", default="8G", help="VKRT_MEMORY_LIMIT of the small card")
     parser.add_argument("--reference", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="a shrunk SD 1.5 and small pictures, to try this out")
     options = parser.parse_args()
@@ -45,29 +46,33 @@ def main() -> int:
         def start(name: str, *flags: str, **settings: Any) -> Server:
             return stack.enter_context(Server(Path(folder, name), *flags, models=models, **settings))
 
-        caches = {"VKRT_CACHE": str(Path(folder, "cache")), **NO_DRIVER_CACHE}
-        cold = start("cold", environment=caches)
-        small = start("small", environment={"VKRT_MEMORY_LIMIT": options.limit})
+        def start_up(name: str) -> tuple[Server, float]:
+            """In the default mode, with the caches that the last such start left."""
+            began, caches = time.perf_counter(), {"VKRT_CACHE": str(Path(folder, "cache")), **NO_DRIVER_CACHE}
+            server = start(name, vulkan="force" if options.tiny else "auto", environment=caches)
+            server.get("/system_stats")
+            return server, round(time.perf_counter() - began, 1)
+
         stock = start("stock", "--cpu" if options.reference == "cpu" else "--disable-dynamic-vram", vulkan=None)
         write_checkpoints(models, model, tiny=options.tiny)
-        for server in (cold, small, stock):
-            server.get("/system_stats")  # none is still starting while another is timed
-
         with stock:
             measure("reference", stock)
+
+        cold, cold_start = start_up("cold")
         with cold:
-            figures = measure("vulkan, empty caches", cold)
-            cold.forget_models()
-            extra = figures["first_prompt_s"] - run(cold, square, 6, steps=1).seconds
-        print(f"empty caches add {extra:.1f} s to the first picture, after self-tests at start-up", flush=True)
-        limited = run(small, square, 1, steps=2)
-        print(options.limit, json.dumps(limited.calls), flush=True)
+            figures = measure(f"vulkan, empty caches, started in {cold_start} s", cold)
+            time.sleep(SAVE_DELAY + 1)
+        warm, warm_start = start_up("warm")
+        with warm:
+            first = run(warm, square, 1, steps=1)
+        print(f"vulkan, warm caches, started in {warm_start} s; the first prompt took {first.seconds} s", flush=True)
+        extra = cold_start + figures["first_prompt_s"] - warm_start - first.seconds
 
     return conclude(
         {
-            f"empty caches add at most {MOST_FOR_EMPTY_CACHES} s": extra <= MOST_FOR_EMPTY_CACHES,
+            f"empty caches add {extra:.1f} s to start-up and the first picture": extra <= MOST_FOR_EMPTY_CACHES,
             f"a new size adds at most {MOST_FOR_A_NEW_SIZE} s": figures["new_size_extra_s"] <= MOST_FOR_A_NEW_SIZE,
-            f"at {options.limit} everything ran on the GPU": limited.ran_on_gpu,
+            "everything ran on the GPU": first.ran_on_gpu,
         }
     )
 

@@ -18,7 +18,7 @@ class Workload:
     batch: int = 1
     tokens: int = 77
     cfg: float = 1.0
-    steps: int = 4  # timed, after the first
+    steps: int = 5  # timed, after the first
     task: str = "sample"  # a function of tasks.py
     controlnet: bool = False
     loras: int = 0
@@ -59,13 +59,13 @@ WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("sd15", "sd15", 512, 512, cfg=7.0, steps=10),
-        Workload("sdxl", "sdxl", 1024, 1024, cfg=7.0, steps=5),
-        Workload("flux", "flux", 1024, 1024, tokens=256, steps=3),
-        Workload("vae512", "sd15", 512, 512, steps=5, task="decode"),
+        Workload("sdxl", "sdxl", 1024, 1024, cfg=7.0),
+        Workload("flux", "flux", 1024, 1024, tokens=256),
+        Workload("vae512", "sd15", 512, 512, task="decode"),
         Workload("vae1024", "sd15", 1024, 1024, steps=3, task="decode"),
-        Workload("zimage", "zimage", 1024, 1024, tokens=64, steps=3),
-        Workload("krea2", "krea2", 1024, 1024, tokens=64, steps=3),
-        Workload("wan", "wan", 832, 480, frames=33, tokens=512, steps=3),
+        Workload("zimage", "zimage", 1024, 1024, tokens=64),
+        Workload("krea2", "krea2", 1024, 1024, tokens=64),
+        Workload("wan", "wan", 832, 480, frames=33, tokens=512),
         Workload("wan-vae", "wan", 832, 480, frames=33, steps=1, task="decode"),
         Workload("clip", "sdxl", 0, 0, steps=10, task="encode"),
         Workload("t5", "flux", 0, 0, tokens=256, steps=3, task="encode"),
