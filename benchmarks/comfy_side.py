@@ -51,7 +51,7 @@ def time_one(workload: Workload, job: Job) -> Record:
     first = first_step(workload)
     offloaded = [] if device.type == "cpu" else _offloaded(patchers)
     for weight in offloaded:  # seeded weights share memory, which the processor's cache would serve
-        weight.set_(weight.clone())
+        weight.data = weight.clone()
     protocol.warm_up(lambda steps: run(workload, steps, mark))
     _take_calls(device)
     result, (_, *times, _) = timed(run, workload, 1 + workload.steps, mark)

@@ -124,10 +124,7 @@ def _call_twice(apply_model, call):
 
 def streamed(architecture):
     """With nearly all weights left in RAM."""
-    if architecture == "flux":
-        model = formats.diffusion_model(architecture, "fp8", tiny=True)
-    else:
-        model = _model(architecture)
+    model = formats.diffusion_model(architecture, "fp8", tiny=True) if architecture == "flux" else _model(architecture)
     with mock.patch.object(management, "vram_state", management.VRAMState.NO_VRAM):
         results = _sample(model, _latent(model), _prompts(architecture), steps=5, cfg=1.0)
     assert sum(weight.is_cpu for weight in model.model.parameters()) > 20

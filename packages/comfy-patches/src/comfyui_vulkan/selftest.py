@@ -124,7 +124,7 @@ def _examine(name: str, checks: list[_Check], device: torch.device, earlier: dic
 
 
 def _compile_together(checks: list[_Check], device: torch.device) -> None:
-    """Launches them all before reading any, so that their kernels compile in parallel while the CPU gives its answers."""
+    """Launches them all before reading any, so that their kernels compile in parallel while the CPU answers."""
     try:
         calls = [(check.function, [each.to(device) for each in check.inputs]) for check in checks]
         _results = [function(*inputs) for function, inputs in calls]  # kept, or the runtime could skip the work

@@ -42,7 +42,7 @@ def _make_replayable(kind: type[torch.nn.Module]) -> None:
         return replayer_of(self).call(original, args, kwargs)
 
     call.is_replayable = True  # type: ignore[attr-defined]
-    kind.__call__ = call
+    kind.__call__ = call  # type: ignore[method-assign]
 
 
 def replay_diffusion_models(model_base: ModuleType, edit: Editor) -> None:

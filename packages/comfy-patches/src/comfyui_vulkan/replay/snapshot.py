@@ -45,7 +45,7 @@ class Snapshot:
 
     @classmethod
     def of_network(cls, network: torch.nn.Module) -> Self:
-        """Covers the attributes of its layers and their classes, and what hangs from a layer: hooks, patches, scales."""
+        """Covers the attributes of its layers and their classes, and a layer's hooks, patches and scales."""
         layers = list(network.modules())
         level: dict[int, Container] = {id(each): each for each in map(vars, layers)}
         found = dict(level)

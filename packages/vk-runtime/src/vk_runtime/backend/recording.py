@@ -21,8 +21,10 @@ def signature(inputs: Sequence[Tensor]) -> list[Any]:
     """What a recording depends on: how each input lies in its block, and which of them share one."""
     blocks = [block_of(tensor) for tensor in inputs]
     return [
-        (tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
-        + (block.form, block.nbytes, blocks.index(block))
+        (
+            (tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_conj(), tensor.is_neg()),
+            (block.form, block.nbytes, blocks.index(block)),
+        )
         for tensor, block in zip(inputs, blocks, strict=True)
     ]
 
