@@ -94,7 +94,7 @@ def main() -> int:
                         strength = LORA_STRENGTHS[index * len(LORA_STRENGTHS) // count]
                         run(workflow(model, sizes[index % len(sizes)], strength, next(seeds)))
                     cancels.append(cancel_midway(server, workflow(model, sizes[0], 1.0, next(seeds), steps=1000)))
-                pixels = run(workflow("sd15", sizes[0], 0.6, REPEATED_SEED, steps=4)).tensor("pixels")
+                pixels = run(workflow("sd15", sizes[0], 0.6, REPEATED_SEED, steps=5)).tensor("pixels")
                 readings.append(Reading(hashlib.sha256(pixels.tobytes()).hexdigest()[:12], *memory_at_rest(server)))
                 took = f"{time.perf_counter() - began:.0f} s, Cancel within {max(cancels):.2f} s"
                 print(f"round {number + 1}, {took}: {readings[-1]} (MiB)", *strays[:1], flush=True)

@@ -11,7 +11,7 @@ import torch
 from comfyui_vulkan.patching import Editor
 from comfyui_vulkan.replay.replayer import Replayer
 
-FEWEST_STEPS = 5  # recording costs the host as much as two replays save
+FEWEST_STEPS = 4  # the first plans, and recording the second costs the host up to what two replays save
 _replayers: ContextVar[Callable[[torch.nn.Module], Replayer] | None] = ContextVar("replayers", default=None)
 
 

@@ -5,46 +5,19 @@ replayed only while its arguments are alike, and the network's attributes and th
 """
 
 import functools
-import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
 
 from comfyui_vulkan.log import log
+from comfyui_vulkan.replay import code
 from comfyui_vulkan.replay.arguments import Arguments, Opaque
 from comfyui_vulkan.replay.snapshot import Snapshot
 from vk_runtime.backend.recording import Recording, record
 
-_TRUSTED = sys.stdlib_module_names | {
-    *("comfy", "comfy_kitchen", "einops", "numpy", "torch"),
-    *("cffi", "comfyui_vulkan", "platformdirs", "qlinear_op", "vk_runtime", "vulkan"),
-}
 _MOST_CALLS = 32
-
-
-@contextmanager
-def _noting_code() -> Iterator[Collection[dict[str, Any]]]:
-    """Gives the globals of the Python functions that this thread calls meanwhile."""
-    namespaces = {}
-
-    def note(frame: FrameType, _event: str, _argument: Any) -> None:
-        namespaces[id(frame.f_globals)] = frame.f_globals
-
-    sys.settrace(note)
-    try:
-        yield namespaces.values()
-    finally:
-        sys.settrace(None)
-
-
-def _stranger(namespaces: Iterable[dict[str, Any]]) -> str | None:
-    names = (namespace.get("__name__", "unnamed code") for namespace in namespaces)
-    strangers = (name for name in names if name.partition(".")[0] not in _TRUSTED)
-    return next((name for name in strangers if not name.startswith("namedtuple_")), None)
 
 
 @dataclass
@@ -66,7 +39,7 @@ class Replayer:
     def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The first call with such arguments rearranges weights, so it is the second that is recorded."""
         function = functools.partial(method, self._network, *args, **kwargs)
-        if self._given_up or sys.gettrace() or torch.is_grad_enabled():
+        if self._given_up or not code.can_note() or torch.is_grad_enabled():
             return function()
         try:
             arguments = Arguments(args, kwargs)
@@ -93,11 +66,11 @@ class Replayer:
 
     def _record(self, call: _Call, function: Callable[[], Any], arguments: Arguments) -> Any:
         network, given = Snapshot.of_network(self._network), arguments.snapshot()
-        with _noting_code() as namespaces:
+        with code.noting_namespaces() as namespaces:
             result, call.recording = record(function, arguments.tensors, network.on_host)
         call.snapshots = network, Snapshot(list(namespaces))
         call.residuals_left = list(map(len, arguments.residuals))
-        if stranger := _stranger(namespaces):
+        if stranger := code.stranger(namespaces):
             self._give_up(f"it calls {stranger}")
         elif call.recording is None or not given.holds():
             self._give_up("it computes on the host, or keeps a state")

@@ -22,15 +22,13 @@ def _contents(container: Container) -> Iterable[Any]:
     return container if isinstance(container, list | tuple) else container.values()
 
 
-def _inside(value: Any) -> Container | None:
-    kind = type(value)
-    if issubclass(kind, (dict, list, tuple)):
-        return value
-    return (
-        vars(value)
-        if kind.__dictoffset__ and kind not in _PLAIN_TENSORS and not issubclass(kind, _NOT_ENTERED)
-        else None
-    )
+def _inside(containers: Iterable[Container]) -> list[Container]:
+    """The containers that these hold, and the attributes of the objects that they hold."""
+    values = list(itertools.chain.from_iterable(map(_contents, filter(None, containers))))
+    kinds = set(map(type, values)).difference(_PLAIN_TENSORS)
+    nested = {kind for kind in kinds if issubclass(kind, (dict, list, tuple))}
+    objects = {kind for kind in kinds - nested if kind.__dictoffset__ and not issubclass(kind, _NOT_ENTERED)}
+    return [each for each in values if type(each) in nested] + [vars(each) for each in values if type(each) in objects]
 
 
 class Snapshot:
@@ -50,8 +48,7 @@ class Snapshot:
         level: dict[int, Container] = {id(each): each for each in map(vars, layers)}
         found = dict(level)
         for _ in range(_DEPTH):
-            values = itertools.chain.from_iterable(map(_contents, filter(None, level.values())))
-            level = {id(each): each for each in map(_inside, values) if each is not None and id(each) not in found}
+            level = {id(each): each for each in _inside(level.values()) if id(each) not in found}
             found |= level
         return cls([*found.values(), *map(vars, {base for kind in set(map(type, layers)) for base in kind.__mro__})])
 
