@@ -72,7 +72,7 @@ class Replayer:
         call.residuals_left = list(map(len, arguments.residuals))
         if stranger := code.stranger(namespaces):
             self._give_up(f"it calls {stranger}")
-        elif call.recording is None or not given.holds():
+        elif call.recording is None or not given.holds() or network.includes_any(arguments.tensors):
             self._give_up("it computes on the host, or keeps a state")
         return result
 

@@ -56,6 +56,9 @@ class Snapshot:
     def on_host(self) -> list[Tensor]:
         return [tensor for tensor in self._tensors if tensor.is_cpu]
 
+    def includes_any(self, tensors: Iterable[Tensor]) -> bool:
+        return not set(self._addresses).isdisjoint(tensor.data_ptr() for tensor in tensors if tensor.numel())
+
     def holds(self) -> bool:
         now = self._read()
         same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
