@@ -80,7 +80,10 @@ class Container:
     def serving(self, *flags):
         command = [*self.engine, *self.config["Entrypoint"], "--port", self.port, "--listen", "127.0.0.1", *flags]
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(command, env=self.variables, stdout=log, stderr=log)
+            # As an engine does. A shell's background job would pass on that it ignores SIGINT.
+            self.process = subprocess.Popen(
+                ["env", "--default-signal", *command], env=self.variables, stdout=log, stderr=log
+            )
         try:
             self.wait_until(self.is_healthy)
             yield
