@@ -144,6 +144,15 @@ def test_three_of_five_steps_are_replayed(run, scene):
     assert 0.4 < actual.replayed / sum(actual.launched.values()) < 0.6
 
 
+@pytest.mark.parametrize(("sides", "offloaded"), [(1, False), (2, False), (2, True)])
+def test_replay_follows_scheduled_loras(run, sides, offloaded):
+    actual, expected = run(FP32, ("diffusion:hooked", sides, offloaded), UNET)
+    assert_agree(FP32, actual, expected)
+    assert actual.replayed
+    plain = run(FP32, ("diffusion:text_to_image", "sdxl", 5), UNET)[1]
+    assert rms(plain.arrays[1] - expected.arrays[1]) > 0.1 * rms(plain.arrays[1])
+
+
 def test_a_model_that_computes_on_the_host_is_not_replayed(run):
     actual, expected = run(FP32, ("diffusion:text_to_image", "wan", 5), ROTARY)
     assert_agree(FP32, actual, expected)

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import itertools
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from unittest import mock
 
+import comfy.hooks
 import comfy.ldm.chroma.model
 import comfy.model_management as management
 import comfy.sample
@@ -129,6 +130,22 @@ def streamed(architecture):
         results = _sample(model, _latent(model), _prompts(architecture), steps=5, cfg=1.0)
     assert sum(weight.is_cpu for weight in model.model.parameters()) > 20
     return results
+
+
+def hooked(sides, offloaded):
+    """A LoRA that changes its strength after the third step, on one prompt or on both."""
+    model, layer = _model("sdxl").clone(), "diffusion_model.out.2"
+    bias = model.get_model_object(f"{layer}.bias")
+    bias.data = bias.clone()  # hooks write in place
+    hooks = comfy.hooks.create_hook_lora({f"{layer}.diff_b": noise(4)}, 1.0, 0)
+    schedule = comfy.hooks.HookKeyframeGroup()
+    for strength, start in ((1.0, 0.0), (-1.0, 0.5)):
+        schedule.add(comfy.hooks.HookKeyframe(strength, start))
+    hooks.set_keyframes_on_hooks(schedule)
+    prompts = _prompts("sdxl")
+    prompts[:sides] = [comfy.hooks.set_hooks_for_conditioning(prompt, hooks) for prompt in prompts[:sides]]
+    with mock.patch.object(management, "vram_state", management.VRAMState.NO_VRAM) if offloaded else nullcontext():
+        return _sample(model, _latent(model), prompts, steps=5)
 
 
 def meddled(how):
