@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import vk_runtime
 from runtime.checks import assert_close, seeded
+from vk_runtime.backend import devices
 from vk_runtime.backend.recording import record, signature
 from vk_runtime.driver import uploads
 
@@ -110,3 +111,13 @@ def test_a_replay_can_be_stopped_and_survives_no_reset():
     torch.vk.reset()
     with pytest.raises(vk_runtime.DeviceLost):
         recording.replay([x], nothing)
+
+
+def test_a_result_keeps_its_memory_where_nothing_may_spill(monkeypatch):
+    x = torch.ones(1 << 20, device="vk")
+    first, recording = record(lambda: x * 2, [x])
+    recording.replay([other := x * 3], nothing)  # leaves memory to reuse
+    monkeypatch.setattr(devices.gpu().device.vram.heap, "room", lambda fresh=False: fresh << 30)
+    with torch.vk.vram_only():
+        second = recording.replay([other.add_(1)], nothing)
+    assert first.eq(2).all() and second.eq(8).all()

@@ -31,6 +31,7 @@ def replay_while_sampling(samplers: ModuleType, edit: Editor) -> None:
 
 
 def _make_replayable(kind: type[torch.nn.Module]) -> None:
+    """ComfyUI has no list of its networks' classes, so each is patched when it is first used."""
     original = kind.__call__
     if hasattr(original, "is_replayable") or not kind.__module__.startswith("comfy."):
         return

@@ -82,7 +82,7 @@ def claim(block: Block, gpu: Gpu) -> None:
                 f"A tensor of {block.nbytes} bytes passes the {device.adapter.max_allocation} that "
                 f"{device.adapter.name} can allocate at once."
             )
-        if _policy.vram_only and block.nbytes + device.queue.promised() > device.vram.heap.room():
+        if _policy.vram_only and not block.span and block.nbytes + device.queue.promised() > device.vram.heap.room():
             device.queue.flush()
             block.span = device.vram.allocate(block.nbytes)
     except OutOfDeviceMemory as error:
