@@ -57,11 +57,11 @@ def test_it_keeps_no_vram_and_a_replay_frees_as_it_goes():
             result = F.linear(result, weight).tanh()
         return result
 
-    _, recording = record(chain, [x])
+    first, recording = record(chain, [x])
     torch.vk.reset_peak_memory_stats()
-    assert recording.replay([x], nothing).equal(_)
+    assert recording.replay([x], nothing).equal(first)
     assert torch.vk.max_memory_allocated() < 10 * x.nbytes
-    _ = weight = None
+    first = weight = None
     torch.vk.synchronize()
     assert torch.vk.memory_allocated() < 2 * x.nbytes
     _other = torch.ones(128, 128, device="vk")  # takes the weight's number
