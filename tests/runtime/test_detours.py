@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import vk_runtime
 from conftest import fresh_device
 from runtime.checks import check, seeded
-from vk_runtime.kernels.product import rescale, winograd
+from vk_runtime.kernels.gemm import scaling, winograd
 
 attend = F.scaled_dot_product_attention
 
@@ -15,7 +15,7 @@ attend = F.scaled_dot_product_attention
 @pytest.fixture(scope="module", autouse=True)
 def fp16_matrix_units():
     with pytest.MonkeyPatch.context() as patch, fresh_device({"bf16_matrix": False}):
-        patch.setattr(rescale, "_WORTH_TWO_PASSES", 2)
+        patch.setattr(scaling, "_WORTH_TWO_PASSES", 2)
         patch.setattr(winograd, "_MARGIN", 0.0)
         yield
 

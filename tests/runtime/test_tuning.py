@@ -8,9 +8,9 @@ import vk_runtime
 from runtime.checks import assert_close, check, seeded
 from vk_runtime import tuning
 from vk_runtime.kernels.attention.blocks import MatrixBlock, PortableBlock
-from vk_runtime.kernels.product import tiles
-from vk_runtime.kernels.product.multiplier import Engine, Tile
-from vk_runtime.kernels.product.tiles import Pace, Problem
+from vk_runtime.kernels.gemm import tiles
+from vk_runtime.kernels.gemm.engines import Engine, Tile
+from vk_runtime.kernels.gemm.tiles import Pace, Problem
 
 GOOD, WRONG, BROKEN = Tile(32, 32, 8, 8, 8), Tile(32, 32, 8, 6, 8), Tile(32, 32, 8, 16, 16)
 

@@ -23,11 +23,11 @@ from .kernels.attention.flash import Attention, arrange, flash
 from .kernels.core import tuned
 from .kernels.core.plan import Plan
 from .kernels.core.view import View
-from .kernels.product import tiles
-from .kernels.product.loader import strided
-from .kernels.product.multiplier import Engine, Tile, engine_for
-from .kernels.product.product import product
-from .kernels.product.tiles import Pace, Problem
+from .kernels.gemm import tiles
+from .kernels.gemm.engines import Engine, Tile, engine_for
+from .kernels.gemm.gemm import gemm
+from .kernels.gemm.loader import strided
+from .kernels.gemm.tiles import Pace, Problem
 
 _MOST_TILES = 6  # each costs a few pipelines at the first picture
 _LEAST_GAIN = 1.005
@@ -54,7 +54,7 @@ class Outcome:
 @planned
 def _multiply(plan: Plan, a: View, b: View, tile: Tile) -> View:
     out = plan.empty((a.shape[0], b.shape[0]), a.dtype)
-    product(plan, strided(a), strided(b), Problem(1, a.shape[0], *b.shape), a.dtype, out, choice=(tile, 1))
+    gemm(plan, strided(a), strided(b), Problem(1, a.shape[0], *b.shape), a.dtype, out, choice=(tile, 1))
     return out
 
 

@@ -42,7 +42,7 @@ def _normalise(plan: Plan, x: View, norm: Part) -> View:
 
 
 def _add(plan: Plan, x: View, change: View) -> View:
-    return plan.map(plan.empty(x.shape, x.dtype), formula("x + change", x=x, change=change))
+    return plan.elementwise(plan.empty(x.shape, x.dtype), formula("x + change", x=x, change=change))
 
 
 @planned
@@ -51,7 +51,7 @@ def _before_attention(plan: Plan, x: View, matrices: View, key_place: View, valu
     norm, *projections, query_norm, key_norm = parts
     x, size = _normalise(plan, x, norm), key_place.shape[-1]
     query, key, value = (split_heads(linear(plan, x, *projection), size) for projection in projections)
-    plan.map(value_place, value)
+    plan.elementwise(value_place, value)
     rotate(plan, key, matrices, key_place, True, key_norm and Norm(*key_norm))
     rotate(plan, query, matrices, out := plan.empty(query.shape, x.dtype), True, query_norm and Norm(*query_norm))
     return out

@@ -19,7 +19,7 @@ def gated(plan: Plan, activation: str, gate: View, x: View) -> View:
     """`activation` is a row of the runtime's elementwise formulas."""
     require_floats(gate.dtype, x.dtype)
     activated = compute(REAL[activation], Arithmetic.FLOAT, self=gate)
-    return plan.map(plan.empty(x.shape, x.dtype), formula("x * gate", x=x, gate=activated))
+    return plan.elementwise(plan.empty(x.shape, x.dtype), formula("x * gate", x=x, gate=activated))
 
 
 @planned

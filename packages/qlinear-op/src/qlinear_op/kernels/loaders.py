@@ -9,7 +9,7 @@ from vk_runtime.kernels.core.arguments import Argument, Divisor
 from vk_runtime.kernels.core.plan import Plan
 from vk_runtime.kernels.core.source import Define
 from vk_runtime.kernels.core.view import View
-from vk_runtime.kernels.product.loader import Loader, element_defines, is_aligned, strided
+from vk_runtime.kernels.gemm.loader import Loader, element_defines, is_aligned, strided
 
 from ..formats import FORMATS, Packed, tiles_across
 
@@ -67,4 +67,4 @@ def _dense(plan: Plan, view: View, alignment: int = 1) -> View:
     view = view.reinterpret(torch.uint8) if view.dtype.itemsize == 1 else view
     if view.contiguous and view.offset % alignment == 0:
         return view
-    return plan.map(plan.empty(view.shape, view.dtype), view)
+    return plan.elementwise(plan.empty(view.shape, view.dtype), view)

@@ -12,10 +12,10 @@ from vk_runtime.kernels.core.expression import Expression, Result, formula
 from vk_runtime.kernels.core.kernel import BYTE_COST, Kernel
 from vk_runtime.kernels.core.plan import Plan
 from vk_runtime.kernels.core.view import View
-from vk_runtime.kernels.product import loader, multiplier, rescale
-from vk_runtime.kernels.product.loader import CHUNK, lined_up, strided
-from vk_runtime.kernels.product.product import product
-from vk_runtime.kernels.product.tiles import Problem
+from vk_runtime.kernels.gemm import engines, loader, scaling
+from vk_runtime.kernels.gemm.gemm import gemm
+from vk_runtime.kernels.gemm.loader import CHUNK, lined_up, strided
+from vk_runtime.kernels.gemm.tiles import Problem
 
 from ..formats import Packed, check, check_product
 from .loaders import decoder, fits_fp16
@@ -44,17 +44,17 @@ def linear(plan: Plan, source: View, bias: View | None, down: View | None, up: V
         gain = math.sqrt(weight.rotation)
     if scale and scale.rank == 2 and scale.shape[1] > 1:
         scaled = formula("x * scale", x=source, scale=scale.select(0, 0))
-        source, scale = plan.map(plan.empty(source.shape, torch.float32), scaled), None
+        source, scale = plan.elementwise(plan.empty(source.shape, torch.float32), scaled), None
     kind, units = KIND if weight.data.dtype.itemsize == 1 else "linear", []
     if weight.format == "plain":
         weight = weight._replace(data=_by_rows(plan, weight.data, problem.rows))
-    if weight.depth and rescale.pays(plan, source.dtype, kind, min(problem.rows, problem.columns)):
-        source, row_units = rescale.in_fp16(plan, source, [source.rank - 1])
+    if weight.depth and scaling.pays(plan, source.dtype, kind, min(problem.rows, problem.columns)):
+        source, row_units = scaling.in_fp16(plan, source, [source.rank - 1])
         units = [row_units]
         if not fits_fp16(weight):
             bare = weight._replace(scale=None, rotation=0)
             data = bare.data if bare.format == "plain" else dequantize(plan, torch.bfloat16, *bare)
-            data, column_units = rescale.in_fp16(plan, data, [1])
+            data, column_units = scaling.in_fp16(plan, data, [1])
             weight, units = Packed(data, "plain", weight.rows, weight.depth), [row_units, column_units.move(1, 0)]
     if _pays_to_unpack(plan, weight, source.dtype, problem.rows):
         data = dequantize(plan, source.dtype, *weight._replace(scale=None, rotation=0))
@@ -62,11 +62,11 @@ def linear(plan: Plan, source: View, bias: View | None, down: View | None, up: V
     b = decoder(plan, weight, source.dtype)
 
     value = _scaled(gain * b.gain, scale and _per_row(scale))
-    value = rescale.restored(value, *units) if units else value
+    value = scaling.descaled(value, *units) if units else value
     for addend in (bias, side):
         if addend:
             value = formula("sum + addend", sum=value, addend=addend)
-    product(plan, strided(source), b.loader, problem, source.dtype, out, value, kind)
+    gemm(plan, strided(source), b.loader, problem, source.dtype, out, value, kind)
     return out
 
 
@@ -90,7 +90,7 @@ def dequantize(plan: Plan, dtype: torch.dtype, *fields: Any) -> View:
         },
         defines={"HALVES": Path(loader.__file__).with_name("halves.glsl")}
         | b.loader.named_defines("b")
-        | multiplier.half_define(torch.float16),
+        | engines.half_define(torch.float16),
         threads=_THREADS,
         width=1 if weight.depth % CHUNK else CHUNK,
     )
@@ -105,7 +105,7 @@ def _pays_to_unpack(plan: Plan, weight: Packed[View], dtype: torch.dtype, uses: 
         return False
     if weight.format != "plain":
         return uses >= _USES_OF_BLOCKS
-    return uses >= _USES_OF_BYTES and multiplier.engine_for(plan, dtype, KIND) is multiplier.Engine.MATRIX
+    return uses >= _USES_OF_BYTES and engines.engine_for(plan, dtype, KIND) is engines.Engine.MATRIX
 
 
 def _weight(plan: Plan, fields: tuple[Any, ...]) -> Packed[View]:
@@ -134,7 +134,7 @@ def _by_rows(plan: Plan, data: View, uses: int) -> View:
 def _times(plan: Plan, source: View, factor: View) -> View:
     problem = Problem(1, math.prod(source.shape[:-1]), *factor.shape)
     out = plan.empty((*source.shape[:-1], problem.columns), source.dtype)
-    product(plan, strided(source), strided(factor), problem, source.dtype, out)
+    gemm(plan, strided(source), strided(factor), problem, source.dtype, out)
     return out
 
 

@@ -16,5 +16,5 @@ void main() {
         barrier();
         own += held[side][thread ^ step] + held[side][thread ^ 2 * step] - held[side][thread ^ 3 * step];
     }
-    if (position < args.count) emit(position, float[](own.x, own.y, own.z, own.w));
+    if (position < args.count) epilogue(position, float[](own.x, own.y, own.z, own.w));
 }

@@ -4,12 +4,12 @@
 #include B_LOADER as b
 
 void main() {
-    uint row = group * THREADS + thread, k = peel(row, args.chunks) * 8;
+    uint row = group * THREADS + thread, k = fast_divmod(row, args.chunks) * 8;
     if (row >= args.rows) return;
     float values[8], run[WIDTH];
     b_decode(b_fetch(b_row(0, row), k), values);
     UNROLLED(i, 8 / WIDTH) {
         UNROLLED(lane, WIDTH) run[lane] = values[i * WIDTH + lane];
-        if (k + i * WIDTH < args.depth) emit(row * args.depth + k + i * WIDTH, run);
+        if (k + i * WIDTH < args.depth) epilogue(row * args.depth + k + i * WIDTH, run);
     }
 }

@@ -220,7 +220,7 @@ def _transposing(gpu: Gpu, nbytes: int, rows: int, columns: int, itemsize: int) 
     dtype = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}[itemsize]
     shape = (nbytes // (rows * columns * itemsize), columns, rows)
     plan = Plan(gpu, 1)
-    plan.map(plan.empty(shape, dtype), View(0, dtype, shape, (rows * columns, 1, columns)))
+    plan.elementwise(plan.empty(shape, dtype), View(0, dtype, shape, (rows * columns, 1, columns)))
     return plan
 
 

@@ -15,7 +15,7 @@ from .tensors import OFFSET_MASK, block_of, host_view, is_ours, is_oversized
 
 @planned
 def _assign(plan: Plan, target: View, source: View) -> View:
-    return plan.map(target, source)
+    return plan.elementwise(target, source)
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -18,7 +18,7 @@ def plain_product(plan: Plan, left: View, right: View) -> View:
         raise Unsupported(f"no kernel for {left.dtype}")
     terms = left.unsqueeze(-1).expand((*left.shape, right.shape[-1]))
     sums = reduce(plan, terms, [left.rank - 1], SUM, term="x * y", other=right.unsqueeze(-3)).select(-2, 0)
-    return plan.map(plan.empty(sums.shape, left.dtype), sums)
+    return plan.elementwise(plan.empty(sums.shape, left.dtype), sums)
 
 
 @implements(aten.linalg_solve.default)

@@ -13,8 +13,8 @@ from ...kernels.core.expression import formula
 from ...kernels.core.plan import Plan
 from ...kernels.core.storage import require_floats
 from ...kernels.core.view import Unsupported, View
-from ...kernels.product import rescale
-from ...kernels.product.loader import CHUNK, is_aligned
+from ...kernels.gemm import scaling
+from ...kernels.gemm.loader import CHUNK, is_aligned
 from ..registry import aten, plans
 
 
@@ -24,8 +24,8 @@ def _aligned(plan: Plan, view: View) -> View:
         return view
     size = view.shape[-1]
     padded = plan.empty((*view.shape[:-1], -(-size // CHUNK) * CHUNK), view.dtype)
-    plan.map(padded.narrow(-1, 0, size), view)
-    plan.map(padded.narrow(-1, size, -size % CHUNK), plan.scalar(0.0))
+    plan.elementwise(padded.narrow(-1, 0, size), view)
+    plan.elementwise(padded.narrow(-1, size, -size % CHUNK), plan.scalar(0.0))
     return padded
 
 
@@ -77,13 +77,15 @@ def attention(
     order = (0, 2, 1, 3) if len(batch) == 2 else tuple(range(len(batch) + 2))
     out = plan.empty((*batch, queries, -(-values // CHUNK) * CHUNK), query.dtype, order)
     is_flash, score_units, epilogue = max(depth, values) <= LARGEST_HEAD, None, None
-    if is_flash and rescale.pays(plan, query.dtype, "attention", min(queries, keys)):
+    if is_flash and scaling.pays(plan, query.dtype, "attention", min(queries, keys)):
         views, units = zip(
-            *(rescale.in_fp16(plan, view, [view.rank - 2, view.rank - 1]) for view in views), strict=True
+            *(scaling.in_fp16(plan, view, [view.rank - 2, view.rank - 1]) for view in views), strict=True
         )
         query_units, key_units, value_units = broadcast(*units)
-        score_units = plan.map(plan.empty(key_units.shape, torch.float32), formula("q * k", q=query_units, k=key_units))
-        epilogue = rescale.restored(None, plan.reshape(value_units, (*batch, 1, 1)).permute(order))
+        score_units = plan.elementwise(
+            plan.empty(key_units.shape, torch.float32), formula("q * k", q=query_units, k=key_units)
+        )
+        epilogue = scaling.descaled(None, plan.reshape(value_units, (*batch, 1, 1)).permute(order))
 
     query, key, value = broadcast(*(_aligned(plan, view) for view in views))
     problem = Attention(
@@ -97,4 +99,4 @@ def attention(
         banded(plan, problem, by_group(out))
     if out.shape[-1] == values:
         return out
-    return plan.map(plan.empty((*batch, queries, values), out.dtype, order), out.narrow(-1, 0, values))
+    return plan.elementwise(plan.empty((*batch, queries, values), out.dtype, order), out.narrow(-1, 0, values))

@@ -37,7 +37,7 @@ def batch_norm(
     inputs |= {name: Load(along(view, 1, image.rank)) for name, view in given.items() if view}
 
     def store(out: View, text: str, **more: View) -> View:
-        return plan.map(out, compute(text, arithmetic, **inputs, **more))
+        return plan.elementwise(out, compute(text, arithmetic, **inputs, **more))
 
     saved_mean, saved_scale = (plan.empty((image.shape[1] * training,), dtype) for _ in range(2))
     if training:

@@ -5,8 +5,8 @@ from typing import Any
 from ...kernels.core.plan import Plan
 from ...kernels.core.storage import require_floats
 from ...kernels.core.view import Unsupported, View, channels_last_order
-from ...kernels.product.convolution import convolve
-from ...kernels.product.geometry import Geometry
+from ...kernels.gemm.convolution import convolve
+from ...kernels.gemm.geometry import Geometry
 from ..registry import aten, implements, plans
 
 

@@ -61,7 +61,7 @@ def _diagonals(plan: Plan, rows: int, columns: int, text: str, diagonal: int) ->
 def eye(plan: Plan, *sizes: int, dtype: torch.dtype | None = None, **_: Any) -> View:
     require(min(sizes) >= 0)
     out = plan.empty((sizes[0], sizes[-1]), dtype or torch.get_default_dtype())
-    return plan.map(out, _diagonals(plan, sizes[0], sizes[-1], "column == row", 0))
+    return plan.elementwise(out, _diagonals(plan, sizes[0], sizes[-1], "column == row", 0))
 
 
 @plans_each("triu", "tril", "triu_", "tril_")
@@ -70,4 +70,4 @@ def triangle(operator: Operator, plan: Plan, source: View, diagonal: int = 0) ->
     text = "column - row >= diagonal" if "triu" in operator.name() else "column - row <= diagonal"
     mask = _diagonals(plan, source.shape[-2], source.shape[-1], text, diagonal)
     out = writable(source) if is_in_place(operator) else plan.empty(source.shape, source.dtype)
-    return plan.map(out, compute("x if mask else 0", storage(source.dtype).arithmetic, x=source, mask=mask))
+    return plan.elementwise(out, compute("x if mask else 0", storage(source.dtype).arithmetic, x=source, mask=mask))

@@ -33,7 +33,7 @@ def cat(plan: Plan, tensors: list[View], dim: int = 0) -> View:
     out = plan.empty_like(max(parts, key=lambda view: view.count), shape, dtype, order)
     start = 0
     for view in parts:
-        plan.map(out.narrow(dim, start, view.shape[dim]), view)
+        plan.elementwise(out.narrow(dim, start, view.shape[dim]), view)
         start += view.shape[dim]
     return out
 
@@ -52,9 +52,9 @@ def constant_pad(plan: Plan, source: View, pad: list[int], value: float = 0) -> 
         require(length >= 0)
         for start, size in ((0, before), (shape[dim] - after, after)):
             if size > 0:
-                plan.map(inner.narrow(dim, start, size), plan.scalar(value, storage(source.dtype).arithmetic))
+                plan.elementwise(inner.narrow(dim, start, size), plan.scalar(value, storage(source.dtype).arithmetic))
         inner, source = inner.narrow(dim, max(before, 0), length), source.narrow(dim, max(-before, 0), length)
-    plan.map(inner, source)
+    plan.elementwise(inner, source)
     return out
 
 
@@ -66,7 +66,7 @@ def tile(plan: Plan, out: View, source: View, interleave: bool) -> View:
             sizes = out.shape[dim] // source.shape[dim], source.shape[dim]
             target = target.split(dim, *(reversed(sizes) if interleave else sizes))
             source = source.unsqueeze(dim + interleave)
-        plan.map(target, source)
+        plan.elementwise(target, source)
     return out
 
 
@@ -106,7 +106,7 @@ def roll(plan: Plan, source: View, shifts: list[int], dims: Sequence[int] = ()) 
             for (to, part), (start, origin, length) in itertools.product(parts, pieces)
         ]
     for to, part in parts:
-        plan.map(to, part)
+        plan.elementwise(to, part)
     return out
 
 
@@ -123,7 +123,7 @@ def _blocks(plan: Plan, source: View, factor: int, to_space: bool) -> View:
     deep, wide = (source, out) if to_space else (out, source)
     wide = wide.split(-1, deep.shape[-1], factor).split(-3, deep.shape[-2], factor).move(-3, -4).move(-1, -3)
     deep = deep.split(-3, deep.shape[-3] // factor**2, factor, factor)
-    plan.map(*((wide, deep) if to_space else (deep, wide)))
+    plan.elementwise(*((wide, deep) if to_space else (deep, wide)))
     return out
 
 

@@ -28,7 +28,7 @@ def _coordinates(plan: Plan, places: View, count: int, shape: list[int]) -> View
             plan.table(torch.tensor(row, dtype=torch.int32, device="cpu")) for row in (dense_strides(shape), shape)
         )
         text = "fmod(position / stride, size)"
-        plan.map(out, compute(text, Arithmetic.INT, position=found.unsqueeze(1), stride=strides, size=sizes))
+        plan.elementwise(out, compute(text, Arithmetic.INT, position=found.unsqueeze(1), stride=strides, size=sizes))
     return out
 
 

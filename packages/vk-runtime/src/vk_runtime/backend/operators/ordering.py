@@ -75,7 +75,7 @@ def _matches(plan: Plan, values: View, table: View, test: str, dtype: torch.dtyp
     require(not common.is_complex and (table.rank == 1 or table.shape[:-1] == values.shape[:-1]) and table.rank)
     pairs = (table.unsqueeze(-2) if table.rank > 1 else table).expand((*values.shape, table.shape[-1]))
     counts = reduce(plan, pairs, [values.rank], SUM, accumulator(common), test, values.unsqueeze(-1))
-    return plan.map(plan.empty(values.shape, dtype), counts.select(-1, 0))
+    return plan.elementwise(plan.empty(values.shape, dtype), counts.select(-1, 0))
 
 
 @implements(aten.searchsorted.Tensor)

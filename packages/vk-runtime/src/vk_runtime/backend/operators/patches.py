@@ -32,7 +32,7 @@ def im2col(plan: Plan, image: View, kernel: Pair, dilation: Pair, padding: Pair,
     padded = constant_pad(plan, image, [padding[1], padding[1], padding[0], padding[0]]) if any(padding) else image
     patches = _patches(padded, kernel, dilation, stride)
     out = plan.empty((*image.shape[:-3], math.prod(patches.shape[-5:-2]), math.prod(patches.shape[-2:])), image.dtype)
-    plan.map(out.split(-1, *patches.shape[-2:]).split(-3, *patches.shape[-5:-2]), patches)
+    plan.elementwise(out.split(-1, *patches.shape[-2:]).split(-3, *patches.shape[-5:-2]), patches)
     return out
 
 
@@ -42,7 +42,7 @@ def col2im(plan: Plan, columns: View, size: Pair, kernel: Pair, dilation: Pair, 
     require(min(*size, *padding) >= 0 and math.prod(kernel) > 0 and columns.shape[-2] % math.prod(kernel) == 0)
     leading, arithmetic = (*columns.shape[:-2], columns.shape[-2] // math.prod(kernel)), accumulator(columns.dtype)
     sums = plan.empty((*leading, size[0] + 2 * padding[0], size[1] + 2 * padding[1]), NATURAL_DTYPE[arithmetic])
-    plan.map(sums, plan.scalar(0, arithmetic))
+    plan.elementwise(sums, plan.scalar(0, arithmetic))
     patches = _patches(sums, kernel, dilation, stride)
     require(columns.shape[-1] == math.prod(patches.shape[-2:]))
     columns = columns.split(-1, *patches.shape[-2:]).split(-3, *patches.shape[-5:-2])
@@ -53,6 +53,6 @@ def col2im(plan: Plan, columns: View, size: Pair, kernel: Pair, dilation: Pair, 
             view.narrow(-4, top, min(rows, kernel[0] - top)).narrow(-3, left, min(across, kernel[1] - left))
             for view in (patches, columns)
         )
-        plan.map(target, compute("a + b", arithmetic, a=target, b=added))
+        plan.elementwise(target, compute("a + b", arithmetic, a=target, b=added))
     inner = sums.narrow(-2, padding[0], size[0]).narrow(-1, padding[1], size[1])
-    return plan.map(plan.empty(inner.shape, columns.dtype), inner)
+    return plan.elementwise(plan.empty(inner.shape, columns.dtype), inner)

@@ -64,8 +64,8 @@ def _complex(plan: Plan, name: str, out: View, common: torch.dtype, given: dict[
     # A complex128 is stored in two steps, and the first must not change what the second reads.
     target = plan.empty_like(out) if out is given.get("self") and out.dtype == torch.complex128 else out
     for view, value in assignments(target, real, *imaginary or [constant(0, arithmetic)]):
-        plan.map(view, value)
-    return out if target is out else plan.map(out, target)
+        plan.elementwise(view, value)
+    return out if target is out else plan.elementwise(out, target)
 
 
 @plans_each(*_NAMES, *(f"{name}_" for name in _NAMES), late_numbers=True)
@@ -104,4 +104,4 @@ def elementwise(operator: Operator, plan: Plan, *args: Any, **kwargs: Any) -> Vi
     if name == "clamp" and None in (given["min"], given["max"]):
         key = "clamp_max" if given["min"] is None else "clamp_min"
     inputs = {name: operand(name, value) for name, value in given.items() if not isinstance(value, str)}
-    return plan.map(out, compute(_rows(common)[key], arithmetic, **inputs))
+    return plan.elementwise(out, compute(_rows(common)[key], arithmetic, **inputs))

@@ -47,7 +47,7 @@ class Reduction:
             name: Load(value.permute(kept)) if isinstance(value, View) else plan.scalar(value, arithmetic)
             for name, value in {"x": total, **inputs}.items()
         }
-        return plan.map(out, compute(text, arithmetic, **named))
+        return plan.elementwise(out, compute(text, arithmetic, **named))
 
 
 def reduces(*names: str) -> Any:
@@ -108,7 +108,9 @@ def extrema(call: Reduction) -> tuple[View, View]:
 def variance(call: Reduction) -> View | tuple[View, View]:
     """In two passes, as the mean of squares less the squared mean would cancel."""
     plan, total = call.plan, call.over(SUM)
-    centre = plan.map(total, compute("x / n", call.arithmetic, x=total, n=plan.scalar(call.length, call.arithmetic)))
+    centre = plan.elementwise(
+        total, compute("x / n", call.arithmetic, x=total, n=plan.scalar(call.length, call.arithmetic))
+    )
     correction = call.given["correction"]
     spread = call.finish(
         call.over(SUM, "(x - y) * (x - y)", other=centre),
@@ -131,7 +133,7 @@ def vector_norm(call: Reduction) -> View:
 @reduces("logsumexp")
 def logsumexp(call: Reduction) -> View:
     peak = call.over(MAXIMUM)
-    call.plan.map(peak, compute("x if isfinite(x) else 0", call.arithmetic, x=peak))
+    call.plan.elementwise(peak, compute("x if isfinite(x) else 0", call.arithmetic, x=peak))
     return call.finish(call.over(SUM, "exp(x - y)", other=peak), "log(x) + peak", peak=peak)
 
 

@@ -33,14 +33,18 @@ _COMBINATIONS = {
 
 def _target(operator: Operator, plan: Plan, tensor: View) -> View:
     require(isinstance(tensor, View))
-    return writable(tensor) if is_in_place(operator) else plan.map(plan.empty_like(tensor, order=tensor.order), tensor)
+    return (
+        writable(tensor)
+        if is_in_place(operator)
+        else plan.elementwise(plan.empty_like(tensor, order=tensor.order), tensor)
+    )
 
 
 def _filled(plan: Plan, value: complex, dtype: torch.dtype, shape: Sequence[int] = ()) -> View:
     if math.isinf(abs(value)) and not (dtype.is_floating_point or dtype.is_complex):
         limits = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         value = limits[value.real > 0]
-    return plan.map(plan.empty(shape, dtype), plan.scalar(value, storage(dtype).arithmetic))
+    return plan.elementwise(plan.empty(shape, dtype), plan.scalar(value, storage(dtype).arithmetic))
 
 
 def _merge(
@@ -57,7 +61,7 @@ def _merge(
             raise Unsupported(f"no kernel for {out.dtype}")
         counts = _filled(plan, keeps, torch.int32, out.shape)
         scatter(plan, select(counts), _filled(plan, 1, torch.int32), SUM)
-        plan.map(out, compute("x / maximum(n, 1)", accumulator(out.dtype), x=out, n=counts))
+        plan.elementwise(out, compute("x / maximum(n, 1)", accumulator(out.dtype), x=out, n=counts))
     return out
 
 
@@ -106,7 +110,7 @@ def scatter_slices(operator: Operator, plan: Plan, *args: Any, **kwargs: Any) ->
         arithmetic = accumulator(values.dtype)
         require(not values.dtype.is_complex)
         scaled = compute("alpha * x", arithmetic, alpha=plan.scalar(given["alpha"], arithmetic), x=values)
-        values = plan.map(plan.empty(values.shape, values.dtype), scaled)
+        values = plan.elementwise(plan.empty(values.shape, values.dtype), scaled)
     how = "add" if "alpha" in given else given.get("reduce")
     return _merge(plan, out, select, values, how, given.get("include_self", True))
 

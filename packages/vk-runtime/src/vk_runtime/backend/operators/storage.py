@@ -56,7 +56,7 @@ def _duplicate(plan: Plan, source: View, dtype: torch.dtype, memory_format: torc
         order = View(0, dtype, source.shape, torch.empty_like(seen).stride()).order
     else:
         order = tuple(_order(source.rank, memory_format))
-    return plan.map(plan.empty_like(source, dtype=dtype, order=order), source)
+    return plan.elementwise(plan.empty_like(source, dtype=dtype, order=order), source)
 
 
 @implements(aten._to_copy.default, aten.clone.default)

@@ -48,10 +48,14 @@ def _peaks(plan: Plan, source: View, windows: dict[int, Windows], locates: bool)
         if winners and places:
             inner = gather(plan, plan.empty_like(winners), Selection.along(places, {dim: winners}, shape, pads=True))
             size = plan.scalar(plane, Arithmetic.INT)
-            plan.map(winners, compute("outer * size + inner", Arithmetic.INT, outer=winners, size=size, inner=inner))
+            plan.elementwise(
+                winners, compute("outer * size + inner", Arithmetic.INT, outer=winners, size=size, inner=inner)
+            )
         places, plane = winners, plane * image.shape[dim]
     return (
-        (source, plan.map(plan.empty_like(source, dtype=torch.int64, order=source.order), places)) if places else source
+        (source, plan.elementwise(plan.empty_like(source, dtype=torch.int64, order=source.order), places))
+        if places
+        else source
     )
 
 

@@ -11,11 +11,11 @@ from ..core.expression import Expression, Formula, Load, Result, formula
 from ..core.plan import Plan
 from ..core.storage import Arithmetic
 from ..core.view import View
+from ..gemm.engines import Engine, engine_for
+from ..gemm.gemm import gemm
+from ..gemm.loader import lined_up, strided
+from ..gemm.tiles import Problem
 from ..norm.rows import Mode, normalise_rows
-from ..product.loader import lined_up, strided
-from ..product.multiplier import Engine, engine_for
-from ..product.product import product
-from ..product.tiles import Problem
 from .flash import Attention
 
 _MOST_SCORES = 1 << 24
@@ -53,10 +53,10 @@ def banded(plan: Plan, problem: Attention, out: View) -> None:
             view.narrow(0, 0, heads * rows * keys).split(0, *batch, rows, keys) for view in (all_scores, all_weights)
         )
         queries_here = strided(query.narrow(-2, top, rows), rank)
-        product(plan, queries_here, key_loader, Problem(heads, rows, keys, depth), dtype, scores, score, "attention")
+        gemm(plan, queries_here, key_loader, Problem(heads, rows, keys, depth), dtype, scores, score, "attention")
         lifted = formula(f"weight * {_LIFT}", weight=Result())
         normalise_rows(plan, Mode.SAFE_SOFTMAX, scores, keys, weights, lifted, kind="attention")
-        product(
+        gemm(
             plan,
             strided(weights, rank),
             value_loader,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...driver.adapter import Adapter
-from ..product.multiplier import Engine, Tile
+from ..gemm.engines import Engine, Tile
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from ..core.kernel import Kernel
 from ..core.plan import Plan
 from ..core.source import Define
 from ..core.view import View
-from ..product.loader import strided
-from ..product.multiplier import (
+from ..gemm.engines import (
     Engine,
     Multiplier,
     cooperative_defines,
@@ -23,6 +22,7 @@ from ..product.multiplier import (
     multiplier,
     strip_quads,
 )
+from ..gemm.loader import strided
 from . import blocks
 from .blocks import Block, MatrixBlock, PortableBlock
 

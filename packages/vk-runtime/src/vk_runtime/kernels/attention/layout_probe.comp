@@ -1,8 +1,8 @@
 // Tells whether each thread holds the same elements of a sum as of a left operand, in the same order.
-// One subgroup emits 1 if it does.
+// One subgroup computes 1 if it does.
 
 #extension GL_KHR_shader_subgroup_vote : require
-#include "../product/cooperative.glsl"
+#include "../gemm/cooperative.glsl"
 
 shared float wide[MATRIX_ROWS * MATRIX_SIDE];
 shared Half narrow_places[MATRIX_ROWS * MATRIX_SIDE];
@@ -20,5 +20,5 @@ void main() {
     bool same = sum.length() == left.length();
     UNROLLED(e, min(sum.length(), left.length())) same = same && sum[e] == float(left[e]);
     same = subgroupAll(same);
-    if (thread == 0) emit(0, float[](float(same)));
+    if (thread == 0) epilogue(0, float[](float(same)));
 }

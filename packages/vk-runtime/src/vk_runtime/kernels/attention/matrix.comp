@@ -7,7 +7,7 @@
 
 #extension GL_KHR_shader_subgroup_vote : require
 #define STRIP_TILES 1
-#include "../product/cooperative.glsl"
+#include "../gemm/cooperative.glsl"
 #include "problem.glsl"
 
 const float HEADROOM = 8.0;

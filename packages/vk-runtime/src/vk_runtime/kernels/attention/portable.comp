@@ -4,7 +4,7 @@
 // With PAIRS, a row of a slice holds two keys, and weights are rounded to fp16 as they are on matrix units.
 // A thread owns OWN_ROWS queries, and of each OWN_COLUMNS scores and OWN_VALUES outputs, the last in runs of WIDTH.
 
-#include "../product/portable.glsl"
+#include "../gemm/portable.glsl"
 #include "problem.glsl"
 
 const uint CHUNKS = DEPTH / 8, V_CHUNKS = VALUES / 8;
@@ -154,6 +154,6 @@ void main() {
         float values[WIDTH];
         UNROLLED(lane, WIDTH) values[lane] = normalised(outputs[i][run * WIDTH + lane], totals[i]);
         uint row = row_of(i);
-        if (top + row < args.queries && column < VALUES) emit(output_corner() + row * pitch + column, values);
+        if (top + row < args.queries && column < VALUES) epilogue(output_corner() + row * pitch + column, values);
     }
 }

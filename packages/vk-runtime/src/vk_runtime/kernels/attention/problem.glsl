@@ -1,6 +1,6 @@
 // What both attention kernels share: the loaders q_*, k_* and v_*, a workgroup's place, and the mask.
 
-#include "../product/halves.glsl"
+#include "../gemm/halves.glsl"
 #include Q_LOADER as q
 #include K_LOADER as k
 #include V_LOADER as v
@@ -57,7 +57,7 @@ float masked(float score, uint row, uint key) {
 // The output is [batch, query, head, value].
 uint pitch = args.heads.value * VALUES;
 uint output_corner() {
-    uint batch = head, own_head = peel(batch, args.heads);
+    uint batch = head, own_head = fast_divmod(batch, args.heads);
     return (batch * args.queries + top) * pitch + own_head * VALUES;
 }
 

@@ -44,5 +44,5 @@ void main() {
     if (thread >= VALUES / WIDTH) return;
     for (uint i = 1; i < DOWN; i++) UNROLLED(e, WIDTH) sums[e] += partial[e][thread + i * ACROSS];
     UNROLLED(e, WIDTH) sums[e] /= total;
-    emit(group * VALUES + column, sums);
+    epilogue(group * VALUES + column, sums);
 }

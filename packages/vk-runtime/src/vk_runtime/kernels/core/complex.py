@@ -24,7 +24,7 @@ def parts(value: Expression) -> tuple[Expression, Expression]:
 
 
 def assignments(out: View, real: Expression, imaginary: Expression) -> list[tuple[View, Expression]]:
-    """The maps that store a complex number in a view of any dtype."""
+    """The assignments that store a complex number in a view of any dtype."""
     if out.dtype == torch.complex128:
         return list(zip(_halves(out), (real, imaginary), strict=True))
     if out.dtype == torch.complex64:

@@ -10,7 +10,7 @@ uint quotient(uint dividend, Divisor by) {
 }
 
 // Takes the innermost coordinate off a position, and returns it.
-uint peel(inout uint position, Divisor size) {
+uint fast_divmod(inout uint position, Divisor size) {
     uint outer = quotient(position, size), coordinate = position - outer * size.value;
     position = outer;
     return coordinate;
@@ -23,6 +23,6 @@ uint locate(Index0 index, uint position) { return position * index.outer; }
     struct Index##rank { Divisor sizes[rank]; uint strides[rank]; uint outer; }; \
     uint locate(Index##rank index, uint position) { \
         uint offset = 0; \
-        UNROLLED(axis, rank) offset += peel(position, index.sizes[axis]) * index.strides[axis]; \
+        UNROLLED(axis, rank) offset += fast_divmod(position, index.sizes[axis]) * index.strides[axis]; \
         return offset + position * index.outer; \
     }

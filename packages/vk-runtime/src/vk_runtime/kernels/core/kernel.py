@@ -33,16 +33,16 @@ class Kernel:
     defines: Mapping[str, Define] = field(default_factory=dict)
     threads: int = 256
     width: int = 1
-    """How many consecutive elements it reads or emits at once. Their first position is a multiple of this."""
+    """How many consecutive elements it reads or stores at once. Their first position is a multiple of this."""
     result: Arithmetic = Arithmetic.FLOAT
     subgroup_size: int | None = None
     partial: bool = False
-    """It emits only some of its output's elements."""
+    """It writes only some of its output's elements."""
 
 
 @dataclass(frozen=True)
-class Map:
-    """What becomes of each value that a kernel emits. Positions count `out` in row-major order."""
+class Epilogue:
+    """What becomes of each value that a kernel computes. Positions count `out` in row-major order."""
 
     out: View
     value: Expression
@@ -67,13 +67,13 @@ def access(view: View, width: int) -> str:
     return "SCATTERED" if any(step % aligned for step in (view.offset, *(step for _, step in outer))) else "ADJACENT"
 
 
-def _pointwise_kernel(mapped: Map) -> Kernel:
-    views, count = [mapped.out, *mapped.loads], mapped.out.count
+def _pointwise_kernel(epilogue: Epilogue) -> Kernel:
+    views, count = [epilogue.out, *epilogue.loads], epilogue.out.count
     stored = [view.dtype.itemsize for view in views if view.extent * 2 > count]
     widest = 8 if max(stored, default=4) <= 2 else 4
-    width = next(width for width in (widest, 4, 2, 1) if width == 1 or access(mapped.out, width) == "ADJACENT")
+    width = next(width for width in (widest, 4, 2, 1) if width == 1 or access(epilogue.out, width) == "ADJACENT")
     threads = 256
-    is_copy = isinstance(mapped.value, Load) and mapped.value.view.dtype == mapped.out.dtype
+    is_copy = isinstance(epilogue.value, Load) and epilogue.value.view.dtype == epilogue.out.dtype
     return Kernel(
         _POINTWISE,
         kind="copy" if is_copy else "elementwise",
@@ -87,18 +87,20 @@ def _pointwise_kernel(mapped: Map) -> Kernel:
 
 
 class KernelStep(Step):
-    """A kernel with its map, or a map alone. Their views and scalars name the step's own slots, one each."""
+    """A kernel with its epilogue, or an epilogue alone. Their views and scalars name the step's own slots, one each."""
 
-    def __init__(self, adapter: Adapter, kernel: Kernel | None, mapped: Map | None, slots: int, writes: int) -> None:
-        self._adapter, self._map = adapter, mapped
+    def __init__(
+        self, adapter: Adapter, kernel: Kernel | None, epilogue: Epilogue | None, slots: int, writes: int
+    ) -> None:
+        self._adapter, self._epilogue = adapter, epilogue
         self.pointwise = kernel is None
         if kernel is None:
-            assert mapped is not None
-            kernel = _pointwise_kernel(mapped)
+            assert epilogue is not None
+            kernel = _pointwise_kernel(epilogue)
         self._kernel = kernel
         self.kind, self.label, self.groups, self.cost = kernel.kind, kernel.label, kernel.groups, kernel.cost
         self.slots, self.writes = slots, writes
-        self.producer = mapped is not None and writes == 1 and not kernel.partial
+        self.producer = epilogue is not None and writes == 1 and not kernel.partial
         self._fusions: dict[tuple[Step, tuple[int, ...]], tuple[Step, Sequence[int]] | None] = {}
 
     def fuse(self, consumer: Step, slots: tuple[int, ...]) -> tuple[Step, Sequence[int]] | None:
@@ -116,8 +118,8 @@ class KernelStep(Step):
             return fusion
 
     def _fuse(self, consumer: "KernelStep", slots: tuple[int, ...]) -> tuple[Step, Sequence[int]] | None:
-        assert self._map is not None and consumer._map is not None
-        ours, theirs = self._map, consumer._map
+        assert self._epilogue is not None and consumer._epilogue is not None
+        ours, theirs = self._epilogue, consumer._epilogue
         for view in (theirs.out, *theirs.loads):
             if view.slot in slots and (view.dtype != ours.out.dtype or _index(view) != _index(ours.out)):
                 return None
@@ -134,8 +136,8 @@ class KernelStep(Step):
                 return handed if node.view.slot in slots else Load(replace(node.view, slot=moved[node.view.slot]))
             return replace(node, slot=moved[node.slot]) if isinstance(node, Scalar) else node
 
-        mapped = Map(replace(theirs.out, slot=total - 1), substitute(theirs.value, leaf))
-        step = KernelStep(self._adapter, None if self.pointwise else self._kernel, mapped, total, 1)
+        epilogue = Epilogue(replace(theirs.out, slot=total - 1), substitute(theirs.value, leaf))
+        step = KernelStep(self._adapter, None if self.pointwise else self._kernel, epilogue, total, 1)
         if not self.pointwise:
             step.label, step.cost = f"{self.label.removesuffix(' +')} +", self.cost + consumer.cost / 2
         return step, kept
@@ -160,29 +162,31 @@ class KernelStep(Step):
             "THREADS": kernel.threads,
             "WIDTH": kernel.width,
             "ACCESSORS": " ".join(accessors),
-            "MAPPED": self._map is not None,
+            "HAS_EPILOGUE": self._epilogue is not None,
             **kernel.defines,
         }
-        if self._map is not None:
-            loads = self._map.loads
+        if self._epilogue is not None:
+            loads = self._epilogue.loads
             defines |= {
                 "RESULT": kernel.result.value,
                 "OPERANDS": max(len(loads), 1),
-                "GATHER": " ".join(f"GATHER_ONE({n}, {declare(f'operand{n}', view)})" for n, view in enumerate(loads)),
-                "COMPUTE": _statements(self._map),
-                "SCATTER": f"SCATTER_ONE({declare('target', self._map.out)})",
+                "LOAD_OPERANDS": " ".join(
+                    f"LOAD_OPERAND({n}, {declare(f'operand{n}', view)})" for n, view in enumerate(loads)
+                ),
+                "COMPUTE": _statements(self._epilogue),
+                "STORE_RESULT": f"STORE_TARGET({declare('target', self._epilogue.out)})",
             }
         packer = Packer(self.slots, constants, self._adapter.push_bytes)
         source = assemble(kernel.file, defines | packer.defines, self._adapter)
         return Code(Shader(source, kernel.subgroup_size), packer.constants, packer.overflow)
 
 
-def _statements(mapped: Map) -> str:
+def _statements(epilogue: Epilogue) -> str:
     """Computes `bits[lane]`. Each value is `precise`, so that fusing two formulas cannot contract them into one."""
-    if isinstance(mapped.value, Load) and mapped.value.view.dtype == mapped.out.dtype:
+    if isinstance(epilogue.value, Load) and epilogue.value.view.dtype == epilogue.out.dtype:
         return "bits[lane] = operands.bits[0][lane];"
-    stored = storage(mapped.out.dtype)
-    root = convert(mapped.value, stored.arithmetic)
+    stored = storage(epilogue.out.dtype)
+    root = convert(epilogue.value, stored.arithmetic)
     names: dict[Expression, str] = {}
     lines, loads = [], 0
     for node in walk(root):

@@ -13,7 +13,7 @@ from ...driver.memory import NOWHERE, Block
 from .arguments import LARGEST_INDEX, Argument, Read, Write
 from .complex import assignments, parts
 from .expression import Expression, Load, Result, Scalar, convert, substitute, walk
-from .kernel import MOST_SLOTS, Kernel, KernelStep, Map
+from .kernel import MOST_SLOTS, Epilogue, Kernel, KernelStep
 from .storage import Arithmetic, scalar_bits, storage
 from .view import Transposition, Unsupported, View, channels_last_order, dense_strides, stride_order
 
@@ -131,25 +131,25 @@ class Plan:
         """An argument for kernels that check indices. They call `report_fault(args.<name>)` on a bad one."""
         return View(self._add(Buffer(block=self.target.device.fault)), torch.int32, (), ())
 
-    def map(self, out: View, value: Expression | View) -> View:
+    def elementwise(self, out: View, value: Expression | View) -> View:
         """Computes each element of `out` from the matching ones of other views."""
         value = Load(value) if isinstance(value, View) else value
         if out.dtype.itemsize > 8 and isinstance(value, Load) and value.view.dtype == out.dtype:
-            self.map(out.reinterpret(torch.int64), value.view.reinterpret(torch.int64))
+            self.elementwise(out.reinterpret(torch.int64), value.view.reinterpret(torch.int64))
         elif torch.complex128 in (out.dtype, isinstance(value, Load) and value.view.dtype):
             for target, part in assignments(out, *parts(value)):
-                self.map(target, part)
+                self.elementwise(target, part)
         elif out.count:
             order = stride_order(out.strides)
             value = _each_view(value, lambda view: view.expand(out.shape).permute(order))
-            self._map_in_parts(Map(out.permute(order), value))
+            self._elementwise_in_parts(Epilogue(out.permute(order), value))
         return out
 
     def contiguous(self, view: View, dtype: torch.dtype | None = None) -> View:
         """The view itself if it is contiguous and of the dtype, else such a copy."""
         if view.contiguous and dtype in (None, view.dtype):
             return view.strided(view.shape, dense_strides(view.shape))
-        return self.map(self.empty(view.shape, dtype or view.dtype), view)
+        return self.elementwise(self.empty(view.shape, dtype or view.dtype), view)
 
     def reshape(self, view: View, shape: Sequence[int]) -> View:
         return self.contiguous(view).strided(shape, dense_strides(shape))
@@ -161,15 +161,15 @@ class Plan:
             return view
         if view.whole and view.contiguous:
             raise Rearrange(view.slot, Transposition(channels, positions, view.dtype.itemsize))
-        return self.map(self.empty(view.shape, view.dtype, channels_last_order(view.rank)), view)
+        return self.elementwise(self.empty(view.shape, view.dtype, channels_last_order(view.rank)), view)
 
     def launch(self, kernel: Kernel, out: View | None = None, value: Expression | None = None) -> None:
-        """Adds a kernel. Each result that it emits becomes `value` and is stored in `out`."""
+        """Adds a kernel. Each result that it computes becomes `value` and is stored in `out`."""
         if out is None:
             self._add_step(kernel, None)
         elif out.count:
             value = _each_view(value or Result(kernel.result), lambda view: view.expand(out.shape))
-            self._add_step(kernel, Map(out, value))
+            self._add_step(kernel, Epilogue(out, value))
 
     def bind(self, blocks: list[Block], offsets: list[int], numbers: Sequence[complex] = ()) -> None:
         """Appends the plan's own slots to those of its arguments."""
@@ -199,19 +199,19 @@ class Plan:
         self.buffers.append(buffer)
         return self._arguments + len(self.buffers) - 1
 
-    def _map_in_parts(self, mapped: Map) -> None:
-        out = mapped.out
-        widest = max((out, *mapped.loads), key=lambda view: view.extent)
+    def _elementwise_in_parts(self, epilogue: Epilogue) -> None:
+        out = epilogue.out
+        widest = max((out, *epilogue.loads), key=lambda view: view.extent)
         if max(out.count, widest.extent) <= LARGEST_INDEX:
-            return self._add_step(None, mapped)
+            return self._add_step(None, epilogue)
         dim = max(range(out.rank), key=lambda dim: (out.shape[dim] - 1) * max(widest.strides[dim], out.strides[dim]))
         half = out.shape[dim] // 2 & -8 or out.shape[dim] // 2
         for start, length in ((0, half), (half, out.shape[dim] - half)):
             part = functools.partial(View.narrow, dim=dim, start=start, length=length)
-            self._map_in_parts(Map(part(out), _each_view(mapped.value, part)))
+            self._elementwise_in_parts(Epilogue(part(out), _each_view(epilogue.value, part)))
         return None
 
-    def _add_step(self, kernel: Kernel | None, mapped: Map | None) -> None:
+    def _add_step(self, kernel: Kernel | None, epilogue: Epilogue | None) -> None:
         slots: list[int] = []
         offsets: list[int] = []
 
@@ -234,10 +234,10 @@ class Plan:
         for name, value in arguments.items():
             if isinstance(value, View | Read):
                 arguments[name] = own(value) if isinstance(value, View) else Read(own(value.view))
-        if mapped:
-            if not (isinstance(mapped.value, Load) and mapped.value.view.dtype == mapped.out.dtype):
-                _check_arithmetic(convert(mapped.value, storage(mapped.out.dtype).arithmetic))
-            mapped = Map(mapped.out, substitute(mapped.value, leaf))
+        if epilogue:
+            if not (isinstance(epilogue.value, Load) and epilogue.value.view.dtype == epilogue.out.dtype):
+                _check_arithmetic(convert(epilogue.value, storage(epilogue.out.dtype).arithmetic))
+            epilogue = Epilogue(epilogue.out, substitute(epilogue.value, leaf))
         reads = len(slots)
         for name, value in arguments.items():
             if isinstance(value, Write):
@@ -246,13 +246,13 @@ class Plan:
                 storage(value.view.dtype)
                 if value.view.count > LARGEST_INDEX:
                     raise Unsupported("a tensor passes 2^31 elements")
-        if mapped:
-            mapped = Map(own(mapped.out), mapped.value)
+        if epilogue:
+            epilogue = Epilogue(own(epilogue.out), epilogue.value)
         if len(slots) > MOST_SLOTS:
             raise Unsupported("too many operands")
 
         kernel = kernel and replace(kernel, arguments=arguments)
-        step = KernelStep(self.adapter, kernel, mapped, len(slots), len(slots) - reads)
+        step = KernelStep(self.adapter, kernel, epilogue, len(slots), len(slots) - reads)
         if step.kind in self.target.disabled:
             raise Unsupported(self.target.disabled[step.kind])
         self.steps.append((step, slots, list(zip(slots, offsets, strict=True))))

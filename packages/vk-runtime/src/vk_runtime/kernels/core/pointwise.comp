@@ -1,7 +1,7 @@
-// A map alone. Each thread computes WIDTH consecutive elements.
+// An epilogue alone. Each thread computes WIDTH consecutive elements.
 
 void main() {
     uint position = (group * THREADS + thread) * WIDTH;
     RESULT nothing[WIDTH];
-    if (position < args.count) emit(position, nothing);
+    if (position < args.count) epilogue(position, nothing);
 }

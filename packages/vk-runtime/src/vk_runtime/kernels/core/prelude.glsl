@@ -1,4 +1,4 @@
-// What every kernel starts with: its arguments, memory access, dtypes, mathematics and emit().
+// What every kernel starts with: its arguments, memory access, dtypes, mathematics and epilogue().
 
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
@@ -45,6 +45,6 @@ uint thread = gl_LocalInvocationID.x;
 
 ACCESSORS
 
-#if MAPPED
-#include "map.glsl"
+#if HAS_EPILOGUE
+#include "epilogue.glsl"
 #endif

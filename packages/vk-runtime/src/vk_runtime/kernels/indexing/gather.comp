@@ -1,4 +1,4 @@
-// Each thread emits WIDTH picked elements, which share their indices and lie side by side. A bad index gives zero.
+// Each thread computes WIDTH picked elements, which share their indices and lie side by side. A bad index gives zero.
 
 #include "picks.glsl"
 
@@ -10,5 +10,5 @@ void main() {
     if (pick(position, offset)) load_adjacent(element(args.source, offset, SIZE), SIZE, bits);
     RESULT result[WIDTH];
     UNROLLED(lane, WIDTH) result[lane] = DECODE(bits[lane]);
-    emit(position, result);
+    epilogue(position, result);
 }

@@ -1,5 +1,5 @@
 // Samples an image of DIMS dimensions at a grid's coordinates, from TAPS neighbours along each: 1 for nearest, 2 for
-// linear and 4 for cubic. Each thread emits WIDTH channels of one point. Dimensions count from the innermost.
+// linear and 4 for cubic. Each thread computes WIDTH channels of one point. Dimensions count from the innermost.
 
 // Brings a coordinate inside the image, unless the padding is zeros.
 float confined(float x, float size) {
@@ -52,5 +52,5 @@ void main() {
         load_adjacent(element(args.source, offset, SIZE), SIZE, bits);
         UNROLLED(lane, WIDTH) total[lane] += present ? weight * DECODE(bits[lane]) : 0.0;
     }
-    emit(position, total);
+    epilogue(position, total);
 }

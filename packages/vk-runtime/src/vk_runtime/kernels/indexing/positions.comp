@@ -1,6 +1,6 @@
-// Each thread emits its own position.
+// Each thread computes its own position.
 
 void main() {
     uint position = group * THREADS + thread;
-    if (position < args.count) emit(position, int[](int(position)));
+    if (position < args.count) epilogue(position, int[](int(position)));
 }

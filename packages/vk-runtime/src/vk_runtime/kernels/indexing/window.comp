@@ -1,5 +1,5 @@
 // Reduces a window along one dimension: to its weighted sum or, if PEAK, to its largest element.
-// Tables give each window's start and size. Each thread emits WIDTH elements that lie side by side across the window.
+// Tables give each window's start and size. Each thread computes WIDTH elements that lie side by side across the window.
 
 void main() {
     uint position = (group * THREADS + thread) * WIDTH;
@@ -28,5 +28,5 @@ void main() {
 #if LOCATES
     UNROLLED(lane, WIDTH) write_winners(position + lane, int(winners[lane]));
 #endif
-    emit(position, total);
+    epilogue(position, total);
 }

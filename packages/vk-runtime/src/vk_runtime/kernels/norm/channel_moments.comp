@@ -5,7 +5,7 @@ const uint DOWN = THREADS / ACROSS;
 shared vec2 partial[DOWN][ACROSS * WIDTH + 1];
 
 void main() {
-    uint image = group, first_channel = peel(image, args.strips) * ACROSS * WIDTH, slab = peel(image, args.slabs);
+    uint image = group, first_channel = fast_divmod(image, args.strips) * ACROSS * WIDTH, slab = fast_divmod(image, args.slabs);
     uint first = slab * args.slab_positions, count = min(args.slab_positions, args.positions - first);
     uint corner = (image * args.positions + first) * args.channels;
     uint start = corner + min(first_channel + thread % ACROSS * WIDTH, args.channels - WIDTH);

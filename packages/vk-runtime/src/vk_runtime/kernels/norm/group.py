@@ -1,4 +1,4 @@
-"""Plans group norm: statistics in two small steps, then a map that whatever follows can join."""
+"""Plans group norm: statistics in two small steps, then an elementwise one that whatever follows can join."""
 
 import math
 from pathlib import Path
@@ -69,4 +69,6 @@ def group_norm(plan: Plan, image: View, groups: int, weight: View, bias: View, e
             threads=_THREADS,
         )
     )
-    plan.map(out, formula("fma(x, scale, shift)", x=image, scale=factors.select(0, 0), shift=factors.select(0, 1)))
+    plan.elementwise(
+        out, formula("fma(x, scale, shift)", x=image, scale=factors.select(0, 0), shift=factors.select(0, 1))
+    )

@@ -6,7 +6,7 @@
 #include "../core/lanes.glsl"
 
 float share(uint entry) {
-    return float(min(args.slab_positions, args.positions - peel(entry, args.slabs) * args.slab_positions));
+    return float(min(args.slab_positions, args.positions - fast_divmod(entry, args.slabs) * args.slab_positions));
 }
 
 void main() {

@@ -25,7 +25,7 @@ for (uint column = thread % LANES * WIDTH; column < args.row_length; column += L
 }
 #endif
 #define EACH(action) EACH_RUN(UNROLLED(e, WIDTH) action;)
-#define EMIT(expression) if (row < args.rows) EACH_RUN(UNROLLED(e, WIDTH) x[e] = expression; emit(start + column, x);)
+#define STORE_ROW(expression) if (row < args.rows) EACH_RUN(UNROLLED(e, WIDTH) x[e] = expression; epilogue(start + column, x);)
 
 void main() {
     uint row = group * (THREADS / LANES) + thread / LANES, start = min(row, args.rows - 1) * args.row_length;
@@ -40,7 +40,7 @@ void main() {
 #endif
     EACH(total += (x[e] - centre) * (x[e] - centre))
     float scale = inversesqrt(sum_over_lanes(total) / float(args.row_length) + args.epsilon);
-    EMIT((x[e] - centre) * scale)
+    STORE_ROW((x[e] - centre) * scale)
 #else
     centre = -INFINITY;
     EACH(centre = max(centre, x[e]))
@@ -50,10 +50,10 @@ void main() {
     total = sum_over_lanes(total);
 #if MODE == LOG_SOFTMAX
     float shift = log(total);
-    EMIT(x[e] - centre - shift)
+    STORE_ROW(x[e] - centre - shift)
 #else
     float scale = MODE == SAFE_SOFTMAX && total == 0.0 ? 0.0 : 1.0 / total;
-    EMIT(exp(x[e] - centre) * scale)
+    STORE_ROW(exp(x[e] - centre) * scale)
 #endif
 #endif
 }

@@ -8,7 +8,7 @@ bool precedes(Value a, Value b) { return DESCENDING != 0 ? ascends(b, a) : ascen
 void main() {
     uint position = group * THREADS + thread, row = position;
     if (position >= args.count) return;
-    uint place = peel(row, args.steps), own = quotient(place, args.run), rank = 0;
+    uint place = fast_divmod(row, args.steps), own = quotient(place, args.run), rank = 0;
     Value value = read_values(position);
     for (uint run = own / WAYS * WAYS; run < (own / WAYS + 1) * WAYS; run++) {
         uint start = min(run * args.run.value, args.steps.value);

@@ -34,7 +34,7 @@ void main() {
     uint lanes = 1u << args.lane_bits, columns = THREADS >> args.lane_bits, spacing = ACROSS != 0 ? columns : 1;
     uint lane = ACROSS != 0 ? thread >> findLSB(columns) : thread & lanes - 1;
     uint column = ACROSS != 0 ? thread & columns - 1 : thread >> args.lane_bits;
-    uint tile = group, part = peel(tile, args.parts), target = (tile * columns + column) * KEPT;
+    uint tile = group, part = fast_divmod(tile, args.parts), target = (tile * columns + column) * KEPT;
 
     Total total[WIDTH], terms[WIDTH];
     UNROLLED(i, WIDTH) total[i] = IDENTITY;

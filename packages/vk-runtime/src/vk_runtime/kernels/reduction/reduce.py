@@ -79,7 +79,7 @@ def reduce(
     if not count:
         return out
     if not length:
-        return plan.map(out, plan.scalar(combination.identity, total))
+        return plan.elementwise(out, plan.scalar(combination.identity, total))
 
     innermost = [dim for dim in order if source.shape[dim] > 1 and source.strides[dim]][-1:]
     across = bool(innermost) and innermost[0] in kept

@@ -4,7 +4,7 @@
 void main() {
     uint outer = group * THREADS + thread, carry = outer;
     if (outer >= args.count) return;
-    uint inner = peel(outer, args.inner), chunk = peel(outer, args.chunks);
+    uint inner = fast_divmod(outer, args.inner), chunk = fast_divmod(outer, args.chunks);
     Total a = IDENTITY;
 #if CARRIES
     if (chunk > 0) a = read_carried(carry - args.inner.value);

@@ -8,7 +8,7 @@
 #endif
 
 void main() {
-    uint row = group * THREADS + thread, column = peel(row, args.lanes) * WIDTH;
+    uint row = group * THREADS + thread, column = fast_divmod(row, args.lanes) * WIDTH;
     bool inside = row < args.rows && column < args.half_length;
     row = min(row, args.rows - 1);
     column = min(column, args.half_length - WIDTH);
@@ -46,6 +46,6 @@ void main() {
             rotated[e] = entries[entry / WIDTH][entry % WIDTH] * pair.x
                 + entries[(entry + 1) / WIDTH][(entry + 1) % WIDTH] * pair.y;
         }
-        emit(start + run * args.half_length, rotated);
+        epilogue(start + run * args.half_length, rotated);
     }
 }

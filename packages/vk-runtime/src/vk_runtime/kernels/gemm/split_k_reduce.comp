@@ -3,12 +3,12 @@
 void main() {
     uint position = (group * THREADS + thread) * WIDTH;
     if (position >= args.count) return;
-    Operands operands = gather(position);
+    Operands operands = load_operands(position);
     float sums[WIDTH], values[WIDTH];
     read_parts(position, sums);
     for (uint part = 1; part < args.part_count; part++) {
         read_parts(part * args.count + position, values);
         UNROLLED(lane, WIDTH) sums[lane] += values[lane];
     }
-    emit(position, operands, sums);
+    epilogue(position, operands, sums);
 }

@@ -6,7 +6,7 @@
 
 void main() {
     uint batch = group, lane = thread % LANES;
-    uint left = (peel(batch, args.tiles) * (THREADS / LANES) + thread / LANES) * 4;
+    uint left = (fast_divmod(batch, args.tiles) * (THREADS / LANES) + thread / LANES) * 4;
     a_Row a_rows[ROWS];
     b_Row b_rows[4];
     vec4 sums[ROWS];
@@ -30,7 +30,7 @@ void main() {
     UNROLLED(i, ROWS) {
         vec4 sum = sum_over_lanes(sums[i]);
         if (i < args.rows && lane < 4 && left + lane < args.columns) {
-            emit((batch * args.rows + i) * args.columns + left + lane, float[](sum[lane]));
+            epilogue((batch * args.rows + i) * args.columns + left + lane, float[](sum[lane]));
         }
     }
 }

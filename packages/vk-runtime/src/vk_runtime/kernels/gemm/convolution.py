@@ -10,11 +10,11 @@ from ..core.arguments import Argument, Divisor
 from ..core.expression import Expression, Result, formula
 from ..core.plan import Plan
 from ..core.view import View, channels_last_order
-from . import rescale, winograd
+from . import scaling, winograd
+from .engines import engine_for
+from .gemm import gemm
 from .geometry import Geometry
 from .loader import CHUNK, Loader, element_defines, is_aligned, strided
-from .multiplier import engine_for
-from .product import product
 from .tiles import Problem
 
 _KIND = "convolution"
@@ -29,7 +29,7 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
     if not geometry.transposed:
         weight = plan.channels_last(weight)
     problem = Problem(groups, out.count // out.shape[1], out.shape[1] // groups, channels * math.prod(taps))
-    rescales = rescale.pays(plan, image.dtype, _KIND, min(problem.rows, problem.columns * math.prod(taps)))
+    rescales = scaling.pays(plan, image.dtype, _KIND, min(problem.rows, problem.columns * math.prod(taps)))
     rival = engine_for(plan, torch.float16 if rescales else image.dtype, _KIND)
     if winograd.pays(image, weight, geometry, out, rival):
         winograd.convolve(plan, image, weight, bias, geometry, out)
@@ -50,14 +50,14 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
     if bias is not None:
         value = formula("sum + bias", sum=Result(), bias=by_filter(bias.split(0, groups, problem.columns)))
     if rescales:
-        image, image_units = rescale.in_fp16(plan, image.permute(last), range(1, image.rank))
-        filters, filter_units = rescale.in_fp16(plan, filters, [2])
-        image, value = image.move(-1, 1), rescale.restored(value, image_units, by_filter(filter_units))
+        image, image_units = scaling.in_fp16(plan, image.permute(last), range(1, image.rank))
+        filters, filter_units = scaling.in_fp16(plan, filters, [2])
+        image, value = image.move(-1, 1), scaling.descaled(value, image_units, by_filter(filter_units))
 
     pixels = image.permute(last).split(-1, groups, channels).move(-2, 0)
     is_linear = {*taps, *geometry.stride} == {1} and not any(geometry.padding) and image.shape[2:] == out.shape[2:]
     a = strided(pixels, 1) if is_linear else _patches(image, taps, out, geometry, is_aligned(pixels))
-    product(plan, a, strided(filters, 1), problem, image.dtype, target, value, _KIND)
+    gemm(plan, a, strided(filters, 1), problem, image.dtype, target, value, _KIND)
 
 
 def _patches(image: View, taps: Sequence[int], out: View, geometry: Geometry, aligned: bool) -> Loader:
@@ -76,4 +76,4 @@ def _patches(image: View, taps: Sequence[int], out: View, geometry: Geometry, al
         "padding": geometry.padding[::-1],
     }
     defines = element_defines(image.dtype, aligned) | {"AXES": len(taps), "TRANSPOSED": geometry.transposed}
-    return Loader(Path(__file__).with_name("patches.glsl"), arguments, defines, image.dtype.itemsize)
+    return Loader(Path(__file__).with_name("im2col.glsl"), arguments, defines, image.dtype.itemsize)

@@ -38,11 +38,11 @@ void stash(uint k) {
 void main() {
     // Tiles run down bands of a few rows, so that those in flight share both operands in the cache.
     uint layer = group;
-    uint tile = peel(layer, args.tiles);
-    uint band = tile, within = peel(band, args.band_tiles);
+    uint tile = fast_divmod(layer, args.tiles);
+    uint band = tile, within = fast_divmod(band, args.band_tiles);
     uint height = min(BAND, args.tiles_down - band * BAND);
     uint top = (band * BAND + within % height) * ROWS, left = within / height * COLUMNS;
-    uint part = layer, batch = peel(part, args.batches);
+    uint part = layer, batch = fast_divmod(part, args.batches);
 
     UNROLLED(i, A_LOADS) a_rows[i] = a_row(batch, min(top + own_row + i * ROWS_AT_ONCE, args.rows - 1));
     UNROLLED(i, B_LOADS) b_rows[i] = b_row(batch, min(left + own_row + i * ROWS_AT_ONCE, args.columns - 1));

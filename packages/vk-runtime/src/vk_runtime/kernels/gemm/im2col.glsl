@@ -10,7 +10,7 @@ OWN(Row) OWN(row)(uint batch, uint position) {
     OWN(Row) row;
     row.offset = batch * args.OWN(channels).value * args.OWN(channel_stride);
     UNROLLED(axis, OWN(AXES)) {
-        uint coordinate = peel(position, args.OWN(outputs)[axis]);
+        uint coordinate = fast_divmod(position, args.OWN(outputs)[axis]);
 #if OWN(TRANSPOSED)
         row.corner[axis] = coordinate + args.OWN(padding)[axis];
 #else
@@ -24,13 +24,13 @@ OWN(Row) OWN(row)(uint batch, uint position) {
 
 // Whether the element lies in the image and not in its padding.
 bool OWN(find)(OWN(Row) row, uint k, out uint offset) {
-    uint shift = peel(k, args.OWN(channels)) * (OWN(ALIGNED) == 1 ? 1 : args.OWN(channel_stride));
+    uint shift = fast_divmod(k, args.OWN(channels)) * (OWN(ALIGNED) == 1 ? 1 : args.OWN(channel_stride));
     bool inside = true;
     UNROLLED(axis, OWN(AXES)) {
-        uint reach = (axis + 1 < OWN(AXES) ? peel(k, args.OWN(taps)[axis]) : k) * args.OWN(dilation)[axis];
+        uint reach = (axis + 1 < OWN(AXES) ? fast_divmod(k, args.OWN(taps)[axis]) : k) * args.OWN(dilation)[axis];
 #if OWN(TRANSPOSED)
         uint coordinate = row.corner[axis] - reach;
-        bool hit = peel(coordinate, args.OWN(steps)[axis]) == 0;
+        bool hit = fast_divmod(coordinate, args.OWN(steps)[axis]) == 0;
         inside = inside && hit && reach <= row.corner[axis] && coordinate < args.OWN(sizes)[axis];
         shift += coordinate * args.OWN(strides)[axis];
 #else

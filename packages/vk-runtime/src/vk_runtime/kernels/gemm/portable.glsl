@@ -80,12 +80,12 @@ void emit_sums(uint corner, uint rows, uint columns, uint pitch) {
     UNROLLED(turn, OWN_ROWS / AT_ONCE) UNROLLED(j, OWN_COLUMNS / WIDTH) {
         uint column = column_of(j * WIDTH), first = corner + min(column, columns - WIDTH);
         Operands operands[AT_ONCE];
-        UNROLLED(i, AT_ONCE) operands[i] = gather(first + min(row_of(turn * AT_ONCE + i), rows - 1) * pitch);
+        UNROLLED(i, AT_ONCE) operands[i] = load_operands(first + min(row_of(turn * AT_ONCE + i), rows - 1) * pitch);
         UNROLLED(i, AT_ONCE) {
             uint row = row_of(turn * AT_ONCE + i);
             float values[WIDTH];
             UNROLLED(lane, WIDTH) values[lane] = sums[turn * AT_ONCE + i][j * WIDTH + lane];
-            if (row < rows && column < columns) emit(corner + row * pitch + column, operands[i], values);
+            if (row < rows && column < columns) epilogue(corner + row * pitch + column, operands[i], values);
         }
     }
 }

@@ -15,10 +15,10 @@ from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
 from ..core.storage import storage
 from ..core.view import View, channels_last_order
+from .engines import Engine
+from .gemm import gemm
 from .geometry import Geometry
 from .loader import CHUNK, is_aligned, strided
-from .multiplier import Engine
-from .product import product
 from .tiles import Problem
 
 _POINTS = 36
@@ -117,7 +117,7 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
                 unpack = f"unpack_{storage(image.dtype).name}"
                 _transform(plan, "inputs", height * depth, patches | {"first_tile": top}, inputs, UNPACK=unpack)
             problem = Problem(_POINTS, height, width, depth)
-            product(plan, strided(inputs, 1), strided(taps, 1), problem, torch.float32, products, kind=_KIND)
+            gemm(plan, strided(inputs, 1), strided(taps, 1), problem, torch.float32, products, kind=_KIND)
             places: dict[str, Argument] = {
                 "products": Read(products),
                 "channels": Divisor(width),

@@ -42,7 +42,7 @@ void emit_turns(uint turn, uint scratch, uint corner, uvec2 start, uvec2 end, ui
     UNROLLED(i, AT_ONCE) {
         uint run = (turn + i) * SUBGROUP_SIZE + gl_SubgroupInvocationID;
         uvec2 place = min(start + uvec2(run % RUNS * WIDTH, run / RUNS), end - uvec2(WIDTH, 1));
-        operands[i] = gather(corner + place.y * pitch + place.x);
+        operands[i] = load_operands(corner + place.y * pitch + place.x);
     }
     UNROLLED(i, AT_ONCE) {
         uint run = (turn + i) * SUBGROUP_SIZE + gl_SubgroupInvocationID;
@@ -54,7 +54,7 @@ void emit_turns(uint turn, uint scratch, uint corner, uvec2 start, uvec2 end, ui
             if (lane % 4 == 0) quad = tiles[scratch + row * STRIP_PITCH + column / 4 + lane / 4];
             values[lane] = uintBitsToFloat(quad[WIDTH >= 4 ? lane % 4 : (column + lane) % 4]);
         }
-        emit(corner + (start.y + row) * pitch + start.x + column, operands[i], values);
+        epilogue(corner + (start.y + row) * pitch + start.x + column, operands[i], values);
     }
 }
 

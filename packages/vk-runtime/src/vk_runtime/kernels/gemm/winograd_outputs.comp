@@ -12,11 +12,11 @@ void main() {
         read_products((y * 6 + x) * args.count + position, pair);
         products[y][x] = as_run(pair);
     }
-    uint tile = position, channel = peel(tile, args.channels);
+    uint tile = position, channel = fast_divmod(tile, args.channels);
     tile += args.first_tile;
-    uint left = peel(tile, args.tiles[0]) * 4, top = peel(tile, args.tiles[1]) * 4;
+    uint left = fast_divmod(tile, args.tiles[0]) * 4, top = fast_divmod(tile, args.tiles[1]) * 4;
     uint width = args.sizes[0], height = args.sizes[1], corner = (tile * height + top) * width + left;
     BOTH_WAYS(transform_products, products, 6, 4,
         uint pixel = corner + y * width + x;
-        if (top + y < height && left + x < width) emit_run(pixel * args.channels.value + channel, value))
+        if (top + y < height && left + x < width) store_run(pixel * args.channels.value + channel, value))
 }

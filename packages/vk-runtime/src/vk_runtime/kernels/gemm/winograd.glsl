@@ -5,7 +5,7 @@ const float A = 0.625, B = 1.5, AA = A * A, BB = B * B;
 
 #define Run vec2
 Run as_run(float values[WIDTH]) { return Run(values[0], values[1]); }
-void emit_run(uint position, Run run) { emit(position, float[](run.x, run.y)); }
+void store_run(uint position, Run run) { epilogue(position, float[](run.x, run.y)); }
 
 Run[6] transform_inputs(Run d[6]) {
     Run even_a = d[4] - BB * d[2], odd_a = A * (d[3] - BB * d[1]);

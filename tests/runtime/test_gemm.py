@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import vk_runtime
 from runtime.checks import FLOATS, assert_close, check, laid_out, layouts, seeded
-from vk_runtime.kernels.product import winograd
+from vk_runtime.kernels.gemm import winograd
 
 dtypes = st.sampled_from([torch.float16, *FLOATS])
 sizes = st.sampled_from([0, 1, 3, 4, 8, 17, 40, 64, 130])

@@ -9,7 +9,7 @@ from ...driver.adapter import Adapter
 from ..core import tuned
 from ..core.kernel import BYTE_COST
 from ..core.plan import Plan
-from .multiplier import Engine, Tile, multiplier
+from .engines import Engine, Tile, multiplier
 
 
 class Problem(NamedTuple):

@@ -6,10 +6,10 @@ from ...kernels.core.expression import Expression, Result, formula
 from ...kernels.core.plan import Plan
 from ...kernels.core.storage import FLOATS, require_floats
 from ...kernels.core.view import Unsupported, View
-from ...kernels.product import rescale
-from ...kernels.product.loader import lined_up, strided
-from ...kernels.product.product import product
-from ...kernels.product.tiles import Problem
+from ...kernels.gemm import scaling
+from ...kernels.gemm.gemm import gemm
+from ...kernels.gemm.loader import lined_up, strided
+from ...kernels.gemm.tiles import Problem
 from ..registry import aten, plans
 from .algebra import plain_product
 
@@ -27,11 +27,11 @@ def linear(plan: Plan, source: View, weight: View, bias: View | None = None) -> 
 
 def _by_rows(plan: Plan, a: View, b: View, problem: Problem, out: View, value: Expression | None) -> None:
     """`b` is [*batch, columns, depth], and `a` has the same batch."""
-    if problem.depth and rescale.pays(plan, a.dtype, "linear", min(problem.rows, problem.columns)):
-        (a, row_units), (b, column_units) = (rescale.in_fp16(plan, view, [view.rank - 1]) for view in (a, b))
-        value = rescale.restored(value, row_units, column_units.move(-1, -2))
+    if problem.depth and scaling.pays(plan, a.dtype, "linear", min(problem.rows, problem.columns)):
+        (a, row_units), (b, column_units) = (scaling.in_fp16(plan, view, [view.rank - 1]) for view in (a, b))
+        value = scaling.descaled(value, row_units, column_units.move(-1, -2))
     a, b = lined_up(plan, a, problem.columns), lined_up(plan, b, problem.rows)
-    product(plan, strided(a, b.rank - 2), strided(b, b.rank - 2), problem, a.dtype, out, value)
+    gemm(plan, strided(a, b.rank - 2), strided(b, b.rank - 2), problem, a.dtype, out, value)
 
 
 def _multiply(plan: Plan, left: View, right: View, rank: int, value: Expression | None = None) -> View:

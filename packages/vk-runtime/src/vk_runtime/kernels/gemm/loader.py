@@ -77,4 +77,4 @@ def lined_up(plan: Plan, view: View, uses: int, *, transposed: bool = False) -> 
         view = view.move(-2, -1)
     if is_aligned(view) or view.shape[-1] % CHUNK or uses < _WORTH_A_COPY:
         return view
-    return plan.map(plan.empty(view.shape, view.dtype), view)
+    return plan.elementwise(plan.empty(view.shape, view.dtype), view)

@@ -10,8 +10,8 @@ from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
 from ..core.view import View
 from . import tiles
+from .engines import Tile, engine_for, half_define, multiplier
 from .loader import CHUNK, Loader
-from .multiplier import Tile, engine_for, half_define, multiplier
 from .tiles import Problem
 
 MOST_VECTOR_ROWS = 4
@@ -19,7 +19,7 @@ _BAND = 8
 _HERE = Path(__file__).parent
 
 
-def product(
+def gemm(
     plan: Plan,
     a: Loader,
     b: Loader,
@@ -39,7 +39,7 @@ def product(
         return
     if not problem.depth:
         zero = plan.scalar(0.0)
-        plan.map(out, substitute(value or Result(), lambda leaf: zero if isinstance(leaf, Result) else leaf))
+        plan.elementwise(out, substitute(value or Result(), lambda leaf: zero if isinstance(leaf, Result) else leaf))
         return
     batches, rows, columns, depth = problem
     label = f"{kind} {f'{batches} of ' * (batches > 1)}{rows}x{columns}x{depth}"
@@ -56,9 +56,7 @@ def product(
         across = -(-columns // (4 * 256 // lanes))
         arguments["tiles"] = Divisor(across)
         defines |= {"LANES": lanes, "ROWS": 1 << (rows - 1).bit_length()}
-        plan.launch(
-            Kernel(_HERE / "vector.comp", kind, label, batches * across, traffic, arguments, defines), out, value
-        )
+        plan.launch(Kernel(_HERE / "gemv.comp", kind, label, batches * across, traffic, arguments, defines), out, value)
         return
 
     engine = engine_for(plan, dtype, kind)
@@ -78,7 +76,7 @@ def product(
     operations = 2.0 * batches * down * tile.rows * across * tile.columns * depth
     widest = min(chosen.widest, 4) if parts > 1 else chosen.widest
     kernel = Kernel(
-        _HERE / "product.comp",
+        _HERE / "gemm.comp",
         kind,
         f"{label} by {tile.rows}x{tile.columns}{f' in {parts} parts' * (parts > 1)}",
         groups=batches * down * across * parts,
@@ -99,7 +97,7 @@ def product(
 def _sum_parts(plan: Plan, partial: View, out: View, value: Expression | None, kind: str) -> None:
     width, threads = 1 if out.count % 4 else 4, 256
     kernel = Kernel(
-        _HERE / "sum_parts.comp",
+        _HERE / "split_k_reduce.comp",
         kind,
         f"sum of {partial.shape[0]} parts of {out.count}",
         groups=-(-out.count // (threads * width)),

@@ -12,7 +12,7 @@ from ..core.expression import Expression, Result, formula, substitute
 from ..core.plan import Plan
 from ..core.view import View
 from ..reduction.reduce import MAXIMUM, reduce
-from .multiplier import engine_for
+from .engines import engine_for
 
 _WORTH_TWO_PASSES = 192  # uses of each element
 _EXPONENT = "clamp(floatBitsToUint(peak) >> 23, 15u, 254u)"
@@ -28,12 +28,12 @@ def in_fp16(plan: Plan, view: View, dims: Collection[int]) -> tuple[View, View]:
     """A contiguous copy, and the fp32 units that it counts in. They keep `dims`, which share a unit, with size 1."""
     peaks = reduce(plan, view, dims, MAXIMUM, term="abs(x) if isfinite(x) else 0.0")
     units = plan.empty(peaks.shape, torch.float32)
-    plan.map(units, formula(f"uintBitsToFloat({_EXPONENT} - 14u << 23)", peak=peaks))
+    plan.elementwise(units, formula(f"uintBitsToFloat({_EXPONENT} - 14u << 23)", peak=peaks))
     scaled = formula(f"x * uintBitsToFloat(268u - {_EXPONENT} << 23)", x=view, peak=peaks)
-    return plan.map(plan.empty(view.shape, torch.float16), scaled), units
+    return plan.elementwise(plan.empty(view.shape, torch.float16), scaled), units
 
 
-def restored(value: Expression | None, *units: View) -> Expression:
+def descaled(value: Expression | None, *units: View) -> Expression:
     """An epilogue for sums that count in the product of these units."""
     named = {f"unit{number}": unit for number, unit in enumerate(units)}
     true = formula(f"sum * ({' * '.join(named)})", sum=Result(), **named)  # type: ignore[arg-type]
