@@ -34,11 +34,11 @@ _ASSUMED_COMPUTE_UNITS = 32  # Intel and Apple do not report theirs
 
 
 class MatrixShape(NamedTuple):
-    """One cooperative multiply: [rows x depth] by [depth x columns]."""
+    """One cooperative multiply: A is m x k, and B is k x n."""
 
-    rows: int
-    columns: int
-    depth: int
+    m: int
+    n: int
+    k: int
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,13 @@ class Adapter:
     push_bytes: int = 0
     shared_memory: int = 0
     compute_units: int = 0
-    sums_per_thread: int = 64
-    """How many leave a thread registers enough for the rest, and the device threads enough to hide its waits."""
+    accumulators_per_thread: int = 64
+    """Accumulator registers per thread before the compiler spills, or too few subgroups fit to hide latency."""
     subgroup_size: int = 0
     matrix_subgroup_size: int = 0
     matrix_shape: MatrixShape | None = None
     bf16_matrix: bool = False
+    int8_matrix_shape: MatrixShape | None = None
     transposing_loads: bool = False
     """A matrix loads from shared memory as fast by rows as by columns."""
     subgroup_barriers: bool = True
@@ -79,6 +80,8 @@ class Adapter:
     fp16_subnormals: bool = False
     fp16_dot: bool = False
     """One instruction adds two fp16 products to an fp32 sum."""
+    int8_dot: bool = False
+    """One instruction adds four int8 products to an int32 sum."""
     float64: bool = False
     keeps_non_finite: bool = False
     timestamp_period: float = 0.0
@@ -109,7 +112,9 @@ def _text(characters: Any) -> str:
     return vk.ffi.string(characters).decode(errors="replace")
 
 
-def _matrix_shapes(handle: Any, component: int) -> set[MatrixShape]:
+def _matrix_shapes(
+    handle: Any, component: int, accumulator: int = vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+) -> set[MatrixShape]:
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"  # the package's wrapper of it leaves sType unset
     bare = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(instance(), name.encode()))
     count = vk.ffi.new("uint32_t *")
@@ -122,11 +127,10 @@ def _matrix_shapes(handle: Any, component: int) -> set[MatrixShape]:
         MatrixShape(entry.MSize, entry.NSize, entry.KSize)
         for entry in entries
         if entry.AType == entry.BType == component
-        and entry.CType == entry.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        and entry.CType == entry.ResultType == accumulator
+        and not entry.saturatingAccumulation
         and entry.scope == vk.VK_SCOPE_SUBGROUP_KHR
         and {entry.MSize, entry.NSize} <= {8, 16}
-        # Attention feeds one product to the next. This leaves out the first Arc cards, whose units gain nothing anyway.
-        and entry.NSize == entry.KSize
     }
 
 
@@ -154,6 +158,7 @@ def describe(index: int) -> Adapter:
     optional = {
         "VK_EXT_subgroup_size_control": (sizes := vk.VkPhysicalDeviceSubgroupSizeControlProperties()),
         "VK_KHR_maintenance4": (buffers := vk.VkPhysicalDeviceMaintenance4Properties()),
+        "VK_KHR_shader_integer_dot_product": (dots := vk.VkPhysicalDeviceShaderIntegerDotProductProperties()),
         "VK_AMD_shader_core_properties2": (amd := vk.VkPhysicalDeviceShaderCoreProperties2AMD()),
         "VK_NV_shader_sm_builtins": (nvidia := vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV()),
     }
@@ -164,9 +169,14 @@ def describe(index: int) -> Adapter:
     memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
     heaps = [memory.memoryHeaps[heap] for heap in range(memory.memoryHeapCount)]
 
-    shape = None
+    shape = int8_shape = None
     if features >= _MATRIX_FEATURES and sizes.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
-        shape = max(_matrix_shapes(handle, vk.VK_COMPONENT_TYPE_FLOAT16_KHR), default=None)
+        # Attention feeds one GEMM's result to the next, so N must equal K. This leaves out Arc A.
+        shapes = _matrix_shapes(handle, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
+        shape = max((shape for shape in shapes if shape.n == shape.k), default=None)
+        if "shaderInt8" in features:
+            shapes = _matrix_shapes(handle, vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR)
+            int8_shape = max(shapes, default=None)
     software = _KINDS[core.deviceType] == "cpu"
     return identity(
         driver=_DRIVERS.get(two.driverID, _text(two.driverName)),
@@ -190,10 +200,12 @@ def describe(index: int) -> Adapter:
         bf16_matrix=shape is not None
         and "shaderBFloat16CooperativeMatrix" in features
         and shape in _matrix_shapes(handle, _COMPONENT_BFLOAT16),
+        int8_matrix_shape=int8_shape,
         fp16_arithmetic="shaderFloat16" in features,
         fp16_rounding="shaderFloat16" in features and bool(two.shaderRoundingModeRTEFloat16),
         fp16_subnormals=bool(two.shaderDenormPreserveFloat16),
         fp16_dot={"shaderFloat16", "shaderMixedFloatDotProductFloat16AccFloat32"} <= features,
+        int8_dot="shaderIntegerDotProduct" in features and bool(dots.integerDotProduct4x8BitPackedSignedAccelerated),
         float64="shaderFloat64" in features,
         keeps_non_finite=bool(two.shaderSignedZeroInfNanPreserveFloat32),
         timestamp_period=limits.timestampPeriod * 1e-9,

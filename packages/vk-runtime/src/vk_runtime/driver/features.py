@@ -26,6 +26,7 @@ GROUPS = [
             "storageBuffer8BitAccess",
             "timelineSemaphore",
             "shaderFloat16",
+            "shaderInt8",
             "vulkanMemoryModel",
             "vulkanMemoryModelDeviceScope",
         ),
@@ -34,6 +35,11 @@ GROUPS = [
         "VkPhysicalDeviceSubgroupSizeControlFeatures",
         ("subgroupSizeControl", "computeFullSubgroups"),
         "VK_EXT_subgroup_size_control",
+    ),
+    Group(
+        "VkPhysicalDeviceShaderIntegerDotProductFeatures",
+        ("shaderIntegerDotProduct",),
+        "VK_KHR_shader_integer_dot_product",
     ),
     Group("VkPhysicalDeviceCooperativeMatrixFeaturesKHR", ("cooperativeMatrix",), "VK_KHR_cooperative_matrix"),
     Group(

@@ -6,7 +6,7 @@ from typing import Any
 
 from .adapter import Adapter
 
-NO_MATRIX: Mapping[str, Any] = {"matrix_shape": None, "bf16_matrix": False}
+NO_MATRIX: Mapping[str, Any] = {"matrix_shape": None, "bf16_matrix": False, "int8_matrix_shape": None}
 
 
 @dataclass(frozen=True)
@@ -20,21 +20,21 @@ QUIRKS = [
     Quirk(
         applies=lambda adapter: adapter.driver in ("amd", "amdvlk") and not adapter.bf16_matrix,
         sets=NO_MATRIX,
-        because="the driver lists cooperative matrices on cards that only emulate them; bf16 marks real matrix units",
+        because="the driver lists cooperative matrices on cards that only emulate them; bf16 marks real matrix cores",
     ),
     Quirk(
         applies=lambda adapter: adapter.driver in ("nvidia", "nvk"),
-        sets={"sums_per_thread": 128, "transposing_loads": True},
+        sets={"accumulators_per_thread": 128, "transposing_loads": True},
         because="eight subgroups of 255 registers keep a multiprocessor busy, and its matrix loads can transpose",
     ),
     Quirk(
         applies=lambda adapter: adapter.driver in ("radv", "amd", "amdvlk") and adapter.matrix_shape is not None,
-        sets={"sums_per_thread": 80},
+        sets={"accumulators_per_thread": 80},
         because="RDNA3 and later hold several subgroups of 256 registers, where older cards hold one",
     ),
     Quirk(
         applies=lambda adapter: adapter.driver in ("intel", "anv"),
-        sets={"sums_per_thread": 32},
+        sets={"accumulators_per_thread": 32},
         because="a subgroup of 32 has 64 registers for each thread",
     ),
     Quirk(

@@ -18,6 +18,7 @@ _BASELINE = {
     "fp16_arithmetic": False,
     "fp16_rounding": False,
     "fp16_dot": False,
+    "int8_dot": False,
     "float64": False,
     "push_bytes": 128,
     "shared_memory": 32768,

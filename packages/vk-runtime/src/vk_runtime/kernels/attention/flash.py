@@ -58,13 +58,13 @@ def _sum_is_left(plan: Plan, dtype: torch.dtype) -> bool:
 def _matrix(plan: Plan, block: MatrixBlock, depth: int, values: int, dtype: torch.dtype) -> Multiplier:
     adapter, shape = plan.adapter, plan.adapter.matrix_shape
     assert shape is not None
-    key_pitch, value_pitch = (-(-size // shape.columns) * shape.columns // 8 + 1 for size in (depth, values))
+    key_pitch, value_pitch = (-(-size // shape.n) * shape.n // 8 + 1 for size in (depth, values))
     held = block.keys * value_pitch if adapter.transposing_loads else (value_pitch - 1) * (block.keys + 8)
     walked = block.keys * key_pitch + held + block.subgroups * strip_quads(adapter, 1)
-    quads = max(walked, block.subgroups * shape.rows * key_pitch)
+    quads = max(walked, block.subgroups * shape.m * key_pitch)
     direct = _sum_is_left(plan, dtype)
-    others = shape.rows * (shape.columns + block.subgroups) // 4
-    others += 0 if direct else block.subgroups * shape.rows * (shape.columns + 8) // 8
+    others = shape.m * (shape.n + block.subgroups) // 4
+    others += 0 if direct else block.subgroups * shape.m * (shape.n + 8) // 8
     defines = cooperative_defines(adapter, dtype) | {
         "ROWS": block.rows,
         "KEYS": block.keys,

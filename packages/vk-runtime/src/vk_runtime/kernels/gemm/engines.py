@@ -61,7 +61,7 @@ class Multiplier:
 
     def suits(self, adapter: Adapter) -> bool:
         """Whether it may be chosen without having been timed."""
-        return self.fits(adapter) and self.sums <= self.threads * adapter.sums_per_thread
+        return self.fits(adapter) and self.sums <= self.threads * adapter.accumulators_per_thread
 
 
 def half_define(dtype: torch.dtype) -> dict[str, Define]:
@@ -71,8 +71,8 @@ def half_define(dtype: torch.dtype) -> dict[str, Define]:
 def cooperative_defines(adapter: Adapter, dtype: torch.dtype) -> dict[str, Define]:
     assert adapter.matrix_shape is not None
     return {
-        "MATRIX_ROWS": adapter.matrix_shape.rows,
-        "MATRIX_SIDE": adapter.matrix_shape.columns,
+        "MATRIX_ROWS": adapter.matrix_shape.m,
+        "MATRIX_SIDE": adapter.matrix_shape.n,
         "SUBGROUP_SIZE": adapter.matrix_subgroup_size,
         "SUBGROUP_BARRIERS": adapter.subgroup_barriers,
         "BF16_MATRIX": dtype == torch.bfloat16,
@@ -81,7 +81,7 @@ def cooperative_defines(adapter: Adapter, dtype: torch.dtype) -> dict[str, Defin
 
 def strip_quads(adapter: Adapter, tiles: int) -> int:
     assert adapter.matrix_shape is not None
-    return adapter.matrix_shape.rows * (tiles * adapter.matrix_shape.columns // 4 + 1)
+    return adapter.matrix_shape.m * (tiles * adapter.matrix_shape.n // 4 + 1)
 
 
 def multiplier(adapter: Adapter, engine: Engine, tile: Tile, dtype: torch.dtype) -> Multiplier:
@@ -107,7 +107,7 @@ def multiplier(adapter: Adapter, engine: Engine, tile: Tile, dtype: torch.dtype)
 
     assert adapter.matrix_shape is not None
     quads = (tile.rows + tile.columns) * (tile.depth // 8 + 1)
-    side_by_side = tile.columns // tile.across // adapter.matrix_shape.columns
+    side_by_side = tile.columns // tile.across // adapter.matrix_shape.n
     strip = next(
         tiles
         for tiles in (5, 4, 3, 2, 1)
