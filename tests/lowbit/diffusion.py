@@ -64,9 +64,9 @@ def runs_packed(folder, name, share):
 
     model, twin = load(folder, name)
     (actual, counts), expected = predict(model), predict(twin)[0]
-    assert difference(actual, expected) < (1e-3 if "IQ4" in name else 2e-5)  # what has no decoder is kept in fp16
+    assert difference(actual, expected) < (1e-3 if "MXFP4" in name else 2e-5)  # what has no decoder is kept in fp16
     matrices = sum(files.is_packed(*item) for item in flux_weights().items())
-    assert counts["gpu"]["low-bit"] >= matrices // (3 if "IQ4" in name else 1)
+    assert counts["gpu"]["low-bit"] >= matrices // (3 if "MXFP4" in name else 1)
     sizes = [module_size(each.get_model_object(BLOCK)) for each in (model, twin)]
     assert sizes[0] < share * sizes[1] / 2
     assert counts["uploaded_bytes"] < 10_000

@@ -50,9 +50,9 @@ def write_safetensors(path, weights, name):
 
 
 def quantised(tensor, name):
-    """The gguf package makes no K-quants, so those are random blocks of about the same size of value."""
+    """The gguf package makes no K-quants or IQ4, so those are random blocks of about the same size of value."""
     kind = gguf.GGMLQuantizationType[name]
-    if not name.endswith(("_K", "_NL")):
+    if not name.endswith(("_K", "_NL", "_XS")):
         return gguf.quantize(tensor.numpy(), kind)
     spread = gguf.dequantize(gguf_blocks(name, *tensor.shape, unit=1.0).numpy(), kind).std()
     return gguf_blocks(name, *tensor.shape, unit=float(tensor.std() / spread)).numpy()

@@ -26,7 +26,8 @@ def comfyui():
         ("w4a4", 0.3),
         ("Q8_0+Q4_0+Q4_1+Q5_0+Q5_1", 0.45),
         ("Q2_K+Q3_K+Q4_K+Q5_K+Q6_K", 0.35),
-        ("Q4_K+BF16+IQ4_NL", 2),
+        ("Q4_K+IQ4_NL+IQ4_XS", 0.32),
+        ("Q4_K+BF16+MXFP4", 2),
     ],
 )
 def test_a_file_runs_packed(comfyui, tmp_path, name, share):

@@ -13,6 +13,8 @@ from qlinear_op import FORMATS, Packed
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 GGUF = [name for name, form in FORMATS.items() if form.gguf]
 KITCHEN = ["e4m3", "e5m2", "int8", "int8 rows", "int8 convrot", "mxfp8", "nvfp4", "w4a4", "awq"]
+PLANES = ["w3a8 codebook", "w4a8 codebook", "w4a8", "w5a8", "w6a8"]
+KITCHEN += PLANES
 HALF_FIELDS = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2]}
 HALF_FIELDS["Q6_K"] = [208]
 
@@ -46,11 +48,28 @@ def sample(name, rows, depth, non_finite=False):
         data = gguf_blocks(name, rows, depth)
         values = gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[name])
         return Packed(data, name, rows, depth), torch.from_numpy(values)
+    if name in PLANES:
+        return _planes(name, rows, depth)
     weight, layout, fields = _kitchen(name, rows, depth, non_finite)
     params = layout.Params(orig_dtype=torch.float32, orig_shape=(rows, depth), **fields)
     if name == "awq":
         params = dataclasses.replace(params, scale=params.scale.float(), zeros=params.zeros.float())
     return weight, layout.dequantize(weight.data, params)[:rows, :depth]
+
+
+def _planes(name, rows, depth):
+    """The pinned comfy-kitchen lacks these, so known codes are packed here. test_newest_kitchen.py asks the library."""
+    bits, group = int(name[1]), 32 if name == "w4a8" else 16
+    codes, low = all_codes(rows, depth) % (1 << bits), 2 if bits == 3 else 4
+    each_bit = np.unpackbits(codes.numpy()[..., None], 2, bits, "little")
+    row = np.concatenate([each_bit[..., :low].reshape(rows, -1), each_bit[..., low:].reshape(rows, -1)], 1)
+    data = torch.from_numpy(np.packbits(row, 1, "little")).view(torch.int8)
+    codebook = uniform(-1, 1, 1 << bits) if "codebook" in name else None
+    levels = codes.float() - 2 ** (bits - 1) if codebook is None else codebook[codes.int()]
+    scales = uniform(0, 150 / levels.abs().max(), rows, depth // group).to(torch.float32 if name == "w4a8" else E4M3)
+    values = (levels * scales.float().repeat_interleave(group, 1)).round().clamp(-127, 127)
+    weight = Packed(data, name[:4], rows, depth, uniform(1e-4, 1e-3, rows), scales, codebook=codebook)
+    return weight, values * weight.scale[:, None]
 
 
 def _kitchen(name, rows, depth, non_finite):

@@ -33,7 +33,7 @@ def test_a_depth_that_is_no_multiple_of_eight(device, name):
     assert_decodes(qlinear_op.dequantize(qlinear_op.moved(weight, "vk")), expected, name)
 
 
-@pytest.mark.parametrize("name", ["e4m3", "int8 convrot", "awq", "nvfp4", "Q6_K"])
+@pytest.mark.parametrize("name", ["e4m3", "int8 convrot", "awq", "nvfp4", "Q6_K", "w4a8 codebook"])
 def test_selected_rows_are_the_tables(device, name):
     weight, expected = sample(name, 133, 768)
     indices = torch.tensor([132, 0, 7, 7, 50])
@@ -59,6 +59,9 @@ def test_blocks_at_an_odd_address(device):
         ("nvfp4", {"block_scale": torch.ones(16, 16).to(E4M3)}, "2048 bytes as its block_scale"),
         ("mxfp8", {"block_scale": None}, "as its block_scale, not none"),
         ("awq", {"block_zero": torch.ones(2, 8).half()}, "as its block_zero"),
+        ("w6a8", {"block_scale": torch.ones(8, 64)}, "as its block_scale, not \\[8, 64\\]"),
+        ("w4a8 codebook", {"codebook": torch.ones(8)}, "16 levels in fp32 as its codebook"),
+        ("int8", {"codebook": torch.ones(1)}, "nothing as its codebook"),
     ],
 )
 @pytest.mark.parametrize("place", ["cpu", "vk"])

@@ -7,10 +7,10 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from vk_runtime.kernels.core.storage import FLOATS
-
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 PLAIN_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, *FLOATS)
 ROTATIONS = (4, 16, 64, 256, 1024)
+_GROUP_SCALES = (torch.float8_e4m3fn, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Format:
     gguf: bool = False
     tiled_scales: bool = False
     """One byte of scale for each block, in cuBLAS's tiles. The data may be padded in both directions."""
+    planes: tuple[int, ...] = ()
+    """A row holds the codes' low bits, then their high bits, in fields of these widths. A code's level times its
+    group's scale, rounded, is an int8."""
 
     @property
     def alignment(self) -> int:
@@ -35,6 +38,10 @@ FORMATS = {
     "awq": Format("awq.glsl", 8, 4),
     "mxfp8": Format("mxfp8.glsl", 32, 32, tiled_scales=True),
     "nvfp4": Format("nvfp4.glsl", 16, 8, tiled_scales=True),
+    "w3a8": Format("planes.glsl", 64, 24, planes=(2, 1)),
+    "w4a8": Format("planes.glsl", 8, 4, planes=(4,)),
+    "w5a8": Format("planes.glsl", 64, 40, planes=(4, 1)),
+    "w6a8": Format("planes.glsl", 32, 24, planes=(4, 2)),
     "Q8_0": Format("q8_0.glsl", 32, 34, gguf=True),
     "Q4_0": Format("q4_q5.glsl", 32, 18, gguf=True),
     "Q4_1": Format("q4_q5.glsl", 32, 20, gguf=True),
@@ -45,6 +52,8 @@ FORMATS = {
     "Q4_K": Format("q4_q5_k.glsl", 256, 144, gguf=True),
     "Q5_K": Format("q4_q5_k.glsl", 256, 176, gguf=True),
     "Q6_K": Format("q6_k.glsl", 256, 210, gguf=True),
+    "IQ4_NL": Format("iq4.glsl", 32, 18, gguf=True),
+    "IQ4_XS": Format("iq4.glsl", 256, 136, gguf=True),
 }
 
 
@@ -71,6 +80,8 @@ class Packed(NamedTuple, Generic[Array]):
     block_zero: Array | None = None
     rotation: int = 0
     """ConvRot's group size."""
+    codebook: Array | None = None
+    """The level of each code, for formats in planes. Without one, levels count up from minus half the codes."""
 
 
 def tiles_across(weight: Packed[Array]) -> int:
@@ -79,7 +90,7 @@ def tiles_across(weight: Packed[Array]) -> int:
 
 def check(weight: Packed[Array]) -> None:
     """Raises ValueError, naming the part at fault."""
-    data, name, rows, depth, scale, block_scale, block_zero, rotation = weight
+    data, name, rows, depth, scale, block_scale, block_zero, rotation, codebook = weight
     if name not in FORMATS:
         raise ValueError(f"There is no weight format {name!r}. The formats are {', '.join(FORMATS)}.")
     form = FORMATS[name]
@@ -113,9 +124,18 @@ def check(weight: Packed[Array]) -> None:
             fits = groups > 0 and depth % (8 * groups) == 0 and found is not None and block_scale is not None
             fits = fits and tuple(found.shape) == (groups, rows) and found.dtype == block_scale.dtype in FLOATS  # type: ignore[union-attr]
             require(fits, part, found, f"floats of shape [groups, {rows}], for groups of a multiple of 8,")
+    elif form.planes:
+        groups = block_scale.shape[-1] if block_scale is not None and block_scale.shape else 0
+        fits = groups > 0 and depth > 0 and depth % (8 * groups) == 0 and block_scale is not None
+        fits = fits and tuple(block_scale.shape) == (rows, groups) and block_scale.dtype in _GROUP_SCALES  # type: ignore[union-attr]
+        require(fits, "block_scale", block_scale, f"e4m3 or fp32 of [{rows}, groups], for groups of a multiple of 8,")
     else:
         require(block_scale is None, "block_scale", block_scale, "nothing")
     require(name == "awq" or block_zero is None, "block_zero", block_zero, "nothing")
+    if codebook is not None:
+        levels = 1 << sum(form.planes)
+        fits = bool(form.planes) and tuple(codebook.shape) == (levels,) and codebook.dtype == torch.float32
+        require(fits, "codebook", codebook, f"{levels} levels in fp32" if form.planes else "nothing")
     if rotation and (rotation not in ROTATIONS or depth % rotation):
         raise ValueError(f"A rotation's size must be one of {ROTATIONS} and divide {depth}, unlike {rotation}.")
 

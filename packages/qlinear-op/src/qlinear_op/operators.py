@@ -16,7 +16,8 @@ from .formats import FORMATS, Packed
 from .kernels import planners
 
 _WEIGHT = (
-    "Tensor data, str format, int rows, int depth, Tensor? scale, Tensor? block_scale, Tensor? block_zero, int rotation"
+    "Tensor data, str format, int rows, int depth, Tensor? scale, Tensor? block_scale, Tensor? block_zero, "
+    "int rotation, Tensor? codebook=None"
 )
 _library = torch.library.Library("qlinear", "DEF")
 _library.define(f"linear(Tensor input, Tensor? bias, Tensor? down, Tensor? up, {_WEIGHT}) -> Tensor")
@@ -79,10 +80,17 @@ def select_rows(weight: Packed[Tensor], indices: Tensor) -> Packed[Tensor]:
     """Some of a weight's rows, still packed: with dequantize(), an embedding lookup. `indices` has one dimension."""
     if FORMATS[weight.format].tiled_scales:
         return Packed(dequantize(weight).index_select(0, indices), "plain", len(indices), weight.depth)
-    data, _, rows, _, scale, block_scale, block_zero, _ = weight
+    data, _, rows, _, scale, block_scale, block_zero, *_ = weight
     if scale is not None and scale.dim() and len(scale) == rows:
         scale = scale.index_select(0, indices)
     if block_scale is not None and block_zero is not None:
         block_scale, block_zero = block_scale.index_select(1, indices), block_zero.index_select(1, indices)
-    data = (data.view(torch.uint8) if data.itemsize == 1 else data).index_select(0, indices).view(data.dtype)
+    elif block_scale is not None:
+        block_scale = _rows(block_scale, indices)
+    data = _rows(data, indices)
     return weight._replace(data=data, rows=len(indices), scale=scale, block_scale=block_scale, block_zero=block_zero)
+
+
+def _rows(table: Tensor, indices: Tensor) -> Tensor:
+    """PyTorch cannot index fp8."""
+    return (table.view(torch.uint8) if table.itemsize == 1 else table).index_select(0, indices).view(table.dtype)

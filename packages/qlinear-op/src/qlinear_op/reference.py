@@ -47,6 +47,8 @@ def _decode(weight: Packed[Tensor]) -> Tensor:
 
         decoded = gguf.dequantize(data.cpu().contiguous().numpy(), gguf.GGMLQuantizationType[weight.format])
         return torch.from_numpy(decoded).to(data.device)
+    if FORMATS[weight.format].planes:
+        return _from_planes(weight)
     if weight.format == "mxfp8":
         scales = (_untiled_scales(weight).int() << 23).view(torch.float32)
         return data[: weight.rows].view(torch.float8_e4m3fn).float() * scales
@@ -60,6 +62,19 @@ def _decode(weight: Packed[Tensor]) -> Tensor:
         return (codes ^ 8).float() - 8
     groups = codes.unflatten(1, (len(weight.block_scale), -1)).float()
     return ((groups - 8) * weight.block_scale.T[..., None] + weight.block_zero.T[..., None]).flatten(1)
+
+
+def _from_planes(weight: Packed[Tensor]) -> Tensor:
+    assert weight.block_scale is not None
+    widths = FORMATS[weight.format].planes
+    planes = weight.data.view(torch.uint8).split([weight.depth * width // 8 for width in widths], 1)
+    codes, bits = torch.zeros((), dtype=torch.uint8, device=weight.data.device), 0
+    for plane, width in zip(planes, widths, strict=True):
+        fields = torch.stack([plane >> shift & (1 << width) - 1 for shift in range(0, 8, width)], 2).flatten(1)
+        codes, bits = codes | fields << bits, bits + width
+    levels = codes.float() - (1 << bits - 1) if weight.codebook is None else weight.codebook[codes.int()]
+    groups = levels.unflatten(1, (weight.block_scale.shape[1], -1)) * weight.block_scale.float()[..., None]
+    return groups.round().clamp(-127, 127).flatten(1)
 
 
 def _untiled_scales(weight: Packed[Tensor]) -> Tensor:

@@ -15,7 +15,7 @@ from comfyui_vulkan.lowbit.gguf_tensor import is_gguf
 from comfyui_vulkan.lowbit.weights import FP8, is_low_bit, packed
 from comfyui_vulkan.patches.device import is_vulkan
 from comfyui_vulkan.patching import Editor
-from vk_runtime.kernels.core.storage import FLOATS
+from qlinear_op.formats import FLOATS
 
 
 def is_ours(source: Any) -> bool:

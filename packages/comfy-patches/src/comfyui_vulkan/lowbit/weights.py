@@ -10,28 +10,42 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from comfyui_vulkan.lowbit.gguf_tensor import GGUFLayout
-from qlinear_op import Packed
-from vk_runtime.kernels.core.storage import FLOATS
+from qlinear_op import FORMATS, Packed
+from qlinear_op.formats import FLOATS
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _PLAIN = frozenset((*FP8, *FLOATS))
 _ORDINARY = (torch.nn.Parameter, Tensor)
 
-# From a layout's parameters: the format, then what follows `depth` in a Packed.
-LAYOUTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
-    kitchen.TensorCoreFP8Layout: lambda p: ("plain", p.scale),
-    kitchen.TensorWiseINT8Layout: lambda p: ("plain", p.scale, None, None, p.convrot * p.convrot_groupsize),
-    kitchen.TensorCoreMXFP8Layout: lambda p: ("mxfp8", None, p.scale),
-    kitchen.TensorCoreNVFP4Layout: lambda p: ("nvfp4", p.scale, p.block_scale),
-    kitchen.TensorCoreConvRotW4A4Layout: lambda p: ("int4", p.scale, None, None, p.convrot_groupsize),
-    kitchen.TensorCoreAWQW4A16Layout: lambda p: ("awq", None, p.scale, p.zeros),
-    GGUFLayout: lambda p: (p.format,),
+
+def _planes(data: Tensor, params: Any) -> tuple[Any, ...] | None:
+    """W3A8 to W6A8, told apart by the width of a row. ComfyUI's files use none of the variants that are left out."""
+    if getattr(params, "mma_packed", False) or params.correction is not None or params.group_size % 8:
+        return None
+    name = f"w{8 * data.shape[1] // (params.scale.shape[1] * params.group_size)}a8"
+    fields = (name, params.s_channel, params.scale, None, params.convrot_groupsize, params.codebook)
+    return fields if name in FORMATS else None
+
+
+# From a layout's data and parameters: the format, then what follows `depth` in a Packed.
+# Layouts go by name, as each version of comfy-kitchen has only some of them.
+Describer = Callable[[Tensor, Any], tuple[Any, ...] | None]
+LAYOUTS: dict[str, Describer] = {
+    "TensorCoreFP8Layout": lambda _, p: ("plain", p.scale),
+    "TensorWiseINT8Layout": lambda _, p: ("plain", p.scale, None, None, p.convrot * p.convrot_groupsize),
+    "TensorCoreMXFP8Layout": lambda _, p: ("mxfp8", None, p.scale),
+    "TensorCoreNVFP4Layout": lambda _, p: ("nvfp4", p.scale, p.block_scale),
+    "TensorCoreConvRotW4A4Layout": lambda _, p: ("int4", p.scale, None, None, p.convrot_groupsize),
+    "TensorCoreAWQW4A16Layout": lambda _, p: ("awq", None, p.scale, p.zeros),
+    "AsymW4A8Int8Layout": _planes,
+    GGUFLayout.__name__: lambda _, p: (p.format,),
 }
 
 
 @functools.cache
-def _describer(layout: str) -> Callable[[Any], tuple[Any, ...]] | None:
-    return next((LAYOUTS[base] for base in kitchen.get_layout_class(layout).__mro__ if base in LAYOUTS), None)
+def _describer(layout: str) -> Describer:
+    names = (base.__name__ for base in kitchen.get_layout_class(layout).__mro__)
+    return next((LAYOUTS[name] for name in names if name in LAYOUTS), lambda data, params: None)
 
 
 def is_low_bit(weight: Any) -> bool:
@@ -48,9 +62,11 @@ def packed(weight: Any, transpose: bool = False) -> Packed[Tensor] | None:
         if weight.dim() != 2 or weight.dtype not in _PLAIN:
             return None
         return Packed(weight.T, "plain", *weight.T.shape) if transpose else Packed(weight, "plain", *weight.shape)
-    if not isinstance(weight, QuantizedTensor) or weight.dim() != 2 or not (describe := _describer(weight._layout_cls)):
+    if not isinstance(weight, QuantizedTensor) or weight.dim() != 2:
         return None
-    name, *rest = describe(weight.params)
+    if not (fields := _describer(weight._layout_cls)(weight._qdata, weight.params)):
+        return None
+    name, *rest = fields
     flipped = is_transposed(weight)
     rows, depth = reversed(weight.shape) if flipped else weight.shape
     stored = Packed(weight._qdata, name, rows, depth, *rest)

@@ -34,7 +34,14 @@ def decoder(plan: Plan, weight: Packed[View], dtype: torch.dtype) -> Decoder:
     if form.gguf:
         defines = {"LAYOUT": file, "BLOCK": form.block, "BLOCK_BYTES": form.block_bytes}
         file = _DECODERS / "gguf.glsl"
-    if weight.block_scale:
+    if weight.block_scale and form.planes:
+        group = Divisor(weight.depth // weight.block_scale.shape[1])
+        arguments |= {"scales": _dense(plan, weight.block_scale), "group": group, "depth": weight.depth}
+        if weight.codebook:
+            arguments["codebook"] = _dense(plan, weight.codebook)
+        defines = element_defines(weight.block_scale.dtype, aligned=False)
+        defines |= {"LOW_BITS": form.planes[0], "HIGH_BITS": sum(form.planes[1:]), "CODEBOOK": bool(weight.codebook)}
+    elif weight.block_scale:
         arguments["scales"] = scales = _dense(plan, weight.block_scale)
         if weight.block_zero:
             group = Divisor(weight.depth // scales.shape[0])
