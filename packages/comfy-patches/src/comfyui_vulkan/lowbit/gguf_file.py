@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from comfyui_vulkan.log import log
-from comfyui_vulkan.lowbit.gguf_header import Entry, Header
 from comfyui_vulkan.lowbit.gguf_tensor import FileTensor
 from comfyui_vulkan.patches.weights import mark_as_mapped
 from qlinear_op import FORMATS
+from qlinear_op.gguf_header import Entry, Header
 
 _DENSE = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 _DENSE |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}

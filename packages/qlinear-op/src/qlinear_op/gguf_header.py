@@ -70,6 +70,6 @@ class Header:
         if code not in GGML_QUANT_SIZES:
             raise ValueError(f"it has a tensor of the unknown type {code}")
         block, block_bytes = GGML_QUANT_SIZES[code]
-        if 0 in shape or math.prod(shape[-1:]) % block:
+        if math.prod(shape[-1:]) % block:
             raise ValueError(f"it has a tensor of shape {shape} in blocks of {block}")
         return Entry(GGMLQuantizationType(code), shape, start, math.prod(shape) // block * block_bytes)
