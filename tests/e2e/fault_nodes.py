@@ -17,7 +17,7 @@ from server import PromptServer
 import vk_runtime
 from comfyui_vulkan.patches.recovery import Recovery
 from vk_runtime.backend import devices
-from vk_runtime.backend.recording import Recording
+from vk_runtime.backend.recording import Graph
 from vk_runtime.driver.api import vk
 from vk_runtime.driver.errors import OutOfDeviceMemory
 from vk_runtime.driver.memory import Pool
@@ -55,7 +55,7 @@ def lose_idle_device():
 def lose_device_in_a_replay():
     count = itertools.count()
 
-    @replace(Recording, "replay")
+    @replace(Graph, "replay")
     def replay(original, *args):
         if next(count) == 1:
             lose_device(submissions=1)

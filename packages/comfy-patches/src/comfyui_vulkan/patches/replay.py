@@ -11,12 +11,12 @@ import torch
 from comfyui_vulkan.patching import Editor
 from comfyui_vulkan.replay.replayer import Replayer
 
-FEWEST_STEPS = 4  # the first plans, and recording the second costs the host up to what two replays save
+FEWEST_STEPS = 4  # the first plans, and capturing the second costs the host up to what two replays save
 _replayers: ContextVar[Callable[[torch.nn.Module], Replayer] | None] = ContextVar("replayers", default=None)
 
 
 def replay_while_sampling(samplers: ModuleType, edit: Editor) -> None:
-    """Recordings end with the sampler's run, as they refer to the weights."""
+    """Graphs end with the sampler's run, as they refer to the weights."""
     edit.expect(samplers, "KSAMPLER")
     poll = samplers.comfy.model_management.throw_exception_if_processing_interrupted
 

@@ -15,7 +15,7 @@ from comfyui_vulkan.log import log
 from comfyui_vulkan.replay import code
 from comfyui_vulkan.replay.arguments import Arguments, Opaque
 from comfyui_vulkan.replay.snapshot import Snapshot
-from vk_runtime.backend.recording import Recording, record
+from vk_runtime.backend.recording import Graph, record
 
 _MOST_CALLS = 32
 
@@ -23,7 +23,7 @@ _MOST_CALLS = 32
 @dataclass
 class _Call:
     key: Any
-    recording: Recording[Any] | None = None
+    graph: Graph[Any] | None = None
     snapshots: tuple[Snapshot, ...] = ()
     residuals_left: list[int] = field(default_factory=list)
 
@@ -37,7 +37,7 @@ class Replayer:
         self._given_up = False
 
     def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The first call with such arguments rearranges weights, so it is the second that is recorded."""
+        """The first call with such arguments rearranges weights, so it is the second that is captured."""
         function = functools.partial(method, self._network, *args, **kwargs)
         if self._given_up or not code.can_note() or torch.is_grad_enabled():
             return function()
@@ -51,10 +51,10 @@ class Replayer:
             self._calls.append(_Call(arguments.key))
             if len(self._calls) > _MOST_CALLS or not arguments.tensors:
                 self._give_up("its arguments keep changing, or are not on the GPU")
-        elif call.recording is None:
-            return self._record(call, function, arguments)
+        elif call.graph is None:
+            return self._capture(call, function, arguments)
         else:
-            result = call.recording.replay(arguments.tensors, self._poll)
+            result = call.graph.replay(arguments.tensors, self._poll)
             # A replay changes nothing, so the GPU can be at it while we check.
             if result is not None and all(snapshot.holds() for snapshot in call.snapshots):
                 for residuals, left in zip(arguments.residuals, call.residuals_left, strict=True):
@@ -64,15 +64,15 @@ class Replayer:
         del arguments  # which would keep the residuals in VRAM
         return function()
 
-    def _record(self, call: _Call, function: Callable[[], Any], arguments: Arguments) -> Any:
+    def _capture(self, call: _Call, function: Callable[[], Any], arguments: Arguments) -> Any:
         network, given = Snapshot.of_network(self._network), arguments.snapshot()
         with code.noting_namespaces() as namespaces:
-            result, call.recording = record(function, arguments.tensors, network.on_host)
+            result, call.graph = record(function, arguments.tensors, network.on_host)
         call.snapshots = network, Snapshot(list(namespaces))
         call.residuals_left = list(map(len, arguments.residuals))
         if stranger := code.stranger(namespaces):
             self._give_up(f"it calls {stranger}")
-        elif call.recording is None or not given.holds() or network.includes_any(arguments.tensors):
+        elif call.graph is None or not given.holds() or network.includes_any(arguments.tensors):
             self._give_up("it computes on the host, or keeps a state")
         return result
 

@@ -1,6 +1,6 @@
-"""Records the launches of a function, so that they can be repeated on other inputs without running its Python.
+"""Graph capture and replay, as with CUDA graphs: a function's launches run again on other inputs, without its Python.
 
-The caller answers for the function having no other effect, and depending on nothing but tensors' contents.
+The caller guarantees that the function has no side effect on the host, and depends only on tensors' contents.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from ..driver.capture import Capture
 from ..driver.memory import Block
-from ..driver.tape import Tape
 from . import private, transfer
 from .devices import Form, Gpu
 from .tensors import BLOCKS, adopt, block_of, is_ours
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 def signature(inputs: Sequence[Tensor]) -> list[Any]:
-    """What a recording depends on: how each input lies in its block, and which of them share one."""
+    """What a graph is specialised to: each input's layout in its block, and which inputs share a block."""
     blocks = [block_of(tensor) for tensor in inputs]
     return [
         (
@@ -29,38 +29,38 @@ def signature(inputs: Sequence[Tensor]) -> list[Any]:
     ]
 
 
-class _Unrepeatable(Exception):
+class _NotReplayable(Exception):
     pass
 
 
-class Recording(Generic[Result]):
-    """It keeps no VRAM. Other tensors than the inputs, such as weights, are read as they are at each replay."""
+class Graph(Generic[Result]):
+    """Captured launches. A graph holds no VRAM, and reads the current contents of weights at each replay."""
 
-    def __init__(self, gpu: Gpu, tape: Tape, inputs: list[int], rearranged: list[int], result: Result) -> None:
+    def __init__(self, gpu: Gpu, capture: Capture, inputs: list[int], rearranged: list[int], result: Result) -> None:
         self._gpu, self._inputs = gpu, inputs
-        self._sizes, self._constants = tape.sizes, tape.constants
+        self._sizes, self._constants = capture.sizes, capture.constants
         outputs, self._rebuild = private.flatten(result)
         self._outputs = {_whole_block(output).serial: _describe(output) for output in outputs}
         numbers = {block.serial: number for number, block in list(BLOCKS.items())}
-        kept = {serial for serial in numbers if serial > tape.start}.difference(rearranged)
+        kept = {serial for serial in numbers if serial > capture.start}.difference(rearranged)
         if kept != self._outputs.keys() or len(kept) != len(outputs) or not kept <= self._sizes.keys():
-            raise _Unrepeatable
+            raise _NotReplayable
 
         later = set(self._outputs)
         self._launches = []
-        for step, serials, offsets, uploads in reversed(tape.launches):
+        for step, serials, offsets, uploads in reversed(capture.launches):
             if not self._sizes.keys() >= set(serials[len(serials) - step.writes :]):
-                raise _Unrepeatable
+                raise _NotReplayable
             self._launches.append((step, serials, offsets, uploads, set(serials) - later))
             later.update(serials)
         self._launches.reverse()
         others = later.difference(self._sizes, self._constants, inputs)
         if not others <= numbers.keys():
-            raise _Unrepeatable
+            raise _NotReplayable
         self._others = {serial: numbers[serial] for serial in others}
 
     def replay(self, inputs: Sequence[Tensor], poll: Callable[[], object]) -> Result | None:
-        """The inputs have the signature of those that were recorded. None if one of the other tensors is gone.
+        """The inputs have the signature of the captured ones. Returns None if a weight has been freed.
 
         `poll` is called between launches, and may raise.
         """
@@ -88,10 +88,10 @@ class Recording(Generic[Result]):
 
 def _whole_block(output: object) -> Block:
     if not (isinstance(output, Tensor) and is_ours(output)) or output.is_conj() or output.is_neg():
-        raise _Unrepeatable
+        raise _NotReplayable
     block = block_of(output)
     if output.storage_offset() or output.nbytes != block.nbytes:
-        raise _Unrepeatable
+        raise _NotReplayable
     return block
 
 
@@ -102,26 +102,26 @@ def _describe(output: Tensor) -> tuple[Form, bytes]:
 
 def record(
     function: Callable[[], Result], inputs: Sequence[Tensor], weights: Iterable[Tensor] = ()
-) -> tuple[Result, Recording[Result] | None]:
-    """Calls the function, which returns new tensors, alone or in lists and dictionaries.
+) -> tuple[Result, Graph[Result] | None]:
+    """Calls the function and captures its graph. It returns new tensors, alone or in lists and dictionaries.
 
-    There is no recording if an older tensor was written, a new one was kept, or data crossed the bus. Only uploads of
-    `weights`, which are CPU tensors that the function does not write, are repeated.
+    The graph is None if an older tensor was written, a new one was kept, or data crossed the bus. Only uploads of
+    `weights`, which are CPU tensors that the function does not write, are replayed.
     """
     before = [block_of(tensor).serial for tensor in inputs]
     gpu = block_of(inputs[0]).form.gpu
     lock, queue = gpu.device.lock, gpu.device.queue
     with lock:
         queue.flush()
-        queue.tape = tape = Tape({weight.untyped_storage().data_ptr() for weight in weights})
+        queue.capture = capture = Capture({weight.untyped_storage().data_ptr() for weight in weights})
     try:
         result = function()
         with lock:
             queue.flush()
-            if queue.tape is tape:
-                return result, Recording(gpu, tape, before, [block_of(tensor).serial for tensor in inputs], result)
-    except _Unrepeatable:
+            if queue.capture is capture:
+                return result, Graph(gpu, capture, before, [block_of(tensor).serial for tensor in inputs], result)
+    except _NotReplayable:
         pass
     finally:
-        queue.tape = None
+        queue.capture = None
     return result, None

@@ -50,10 +50,10 @@ def send(device: Device, block: Block, offset: int, contents: Tensor) -> None:
     """Uploads a run of bytes."""
     with device.lock:
         device.commands.check_alive()
-        if (tape := device.queue.tape) and not tape.add_upload(
+        if (capture := device.queue.capture) and not capture.add_upload(
             block, offset, contents, contents.untyped_storage().data_ptr()
         ):
-            device.queue.tape = None
+            device.queue.capture = None
         for start, window in device.transfers.upload(block, offset, contents.nbytes):
             torch.frombuffer(window, dtype=torch.uint8).copy_(contents[start : start + len(window)])
 

@@ -95,7 +95,7 @@ class Commands:
         self.epoch += 1
 
     def _room_for_copy(self, cost: float, *, always_after: bool = False) -> Any:
-        """The cheap barrier between kernels does not order copies, so each stands between full ones."""
+        """The barrier between kernels covers only the compute stage, so a copy gets full ones on both sides."""
         buffer = self._room_for(cost)
         if always_after or not self._ordered_for_copies:
             self._next_barrier = self._between_all
@@ -104,13 +104,13 @@ class Commands:
         return buffer
 
     def dispatch(self, step: Step, addresses: list[int]) -> None:
-        """Records a kernel, in several parts when it is too large for the grid or too long for a watchdog."""
+        """Records a kernel, as several dispatches if it is too large for the grid or too long for a watchdog."""
         groups, seconds = step.groups, step.cost * self.seconds_per_cost
-        part = self._adapter.max_groups
+        split = self._adapter.max_groups
         if seconds > LONGEST_DISPATCH:
-            part = min(part, max(int(groups * LONGEST_DISPATCH / seconds), self._adapter.compute_units))
-        for first in range(0, groups, part):
-            count = groups - first if first + part > groups else part
+            split = min(split, max(int(groups * LONGEST_DISPATCH / seconds), self._adapter.compute_units))
+        for first in range(0, groups, split):
+            count = groups - first if first + split > groups else split
             buffer = self._room_for(step.cost * count / groups)
             if step.pipeline is not self._bound:
                 self._bound = step.pipeline
@@ -243,10 +243,10 @@ class Commands:
         while self._running and self._running[0].epoch <= self.finished:
             batch = self._running.popleft()
             if self._timestamp_mask and (batch.profiled or batch.cost * self.seconds_per_cost > _LONGEST_BATCH / 8):
-                self._learn(batch)
+                self._update_cost_model(batch)
             self._spare.append(Batch(batch.buffer, batch.timestamps, len(batch.profiled) + 2))
 
-    def _learn(self, batch: Batch) -> None:
+    def _update_cost_model(self, batch: Batch) -> None:
         count, ticks = len(batch.profiled) + 2, self._ticks
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
         self.guarded(vk.vkGetQueryPoolResults, self._device, batch.timestamps, 0, count, 8 * count, ticks, 8, flags)
@@ -254,6 +254,6 @@ class Commands:
         spans = [(ticks[index + 1] - ticks[index] & self._timestamp_mask) * period for index in range(count - 1)]
         if self.timings is not None:
             self.timings += zip(batch.profiled, spans, strict=False)
-        # Quick to believe that the GPU is slow, and slow to believe that it is quick.
+        # The estimate rises at once and falls gradually, as underestimating a dispatch could trip the watchdog.
         measured = min(sum(spans) / batch.cost, self._slowest)
         self.seconds_per_cost = max(measured, 0.75 * self.seconds_per_cost + 0.25 * measured)

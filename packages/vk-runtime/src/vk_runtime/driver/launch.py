@@ -37,7 +37,7 @@ class Step:
     cost = 0.0
     """Its work, in fp32 operations or their equivalent in time."""
     producer = False
-    """Whether a pointwise step that reads its result can join it."""
+    """Whether it has an epilogue, into which an elementwise consumer of its result can be fused."""
     pointwise = False
 
     ready = False
@@ -52,9 +52,9 @@ class Step:
         raise NotImplementedError
 
     def fuse(self, consumer: "Step", slots: tuple[int, ...]) -> "tuple[Step, Sequence[int]] | None":
-        """The step that does both, if there is one, given the consumer's slots that name our result.
+        """The fused step, if there is one. `slots` are those of the consumer that name this step's result.
 
-        It takes our slots less the last, and then those of the consumer's that are listed.
+        The fused step takes this step's inputs, and then the consumer's slots that are returned with it.
         """
         return None
 

@@ -1,21 +1,26 @@
-"""The queue: launches wait here for fusion and for their pipelines, then receive memory and are recorded."""
+"""The launch queue: fusion, lazy allocation and barriers, between the operators and the command buffers.
+
+A launch passes through two stages. While *pending* it waits for later launches, so that it can be fused with its
+consumer. Once *decided* it waits for its pipeline to compile. Then its blocks get memory, and it is recorded into a
+command buffer. Order is never changed, except that a fused producer runs in its consumer's place.
+"""
 
 import contextlib
 import itertools
 import struct
 from collections import Counter, deque
 
+from .capture import Capture
 from .commands import Commands
 from .errors import DeviceLost, OutOfDeviceMemory, OutOfHostMemory, VulkanError
 from .launch import Arrival, Copy, Launch, Step
 from .memory import Block, Pool, Span
 from .programs import Programs
-from .tape import Tape
 
-_LOOKAHEAD = 24  # launches kept back, by when Python has freed most intermediates
-_BURST = 16
-_REACH = 16  # how far from a producer its consumer may stand
-_MOST_UNCOMPILED = 4096  # how far Python may run ahead of the compiler, finding more kernels for its other threads
+_LOOKAHEAD = 24  # launches that stay pending; Python has freed most intermediates by the time 24 more are queued
+_BURST = 16  # launches decided at a time, which spreads the cost of entering _advance
+_REACH = 16  # launches that are searched for a producer's consumer
+_MOST_UNCOMPILED = 4096  # decided launches at which Python stops running ahead, and waits for the compiler threads
 
 
 class Queue:
@@ -29,8 +34,8 @@ class Queue:
         self.fusing = True
         self.launched: Counter[str] = Counter()
         self.spilled = self.replayed = 0
-        self.tape: Tape | None = None
-        """Receives each launch, until something happens that it could not repeat."""
+        self.capture: Capture | None = None
+        """The graph capture in progress. Anything that cannot be replayed sets it to None."""
 
     def push(self, step: Step, blocks: list[Block], offsets: list[int], fusible: bool = True) -> None:
         self._number = number = self._number + 1
@@ -94,13 +99,14 @@ class Queue:
         self._pending.clear()
 
     def _advance(self, keep: int) -> None:
+        """Decides all pending launches but the last `keep`, and records those whose pipelines are ready."""
         pending, decided = self._pending, self._decided
         try:
             self._commands.check_alive()
             while len(pending) > keep:
                 launch = pending[0]
                 step = launch.step
-                if not (step.producer and launch.fusible and self.fusing and self._merge(launch)):
+                if not (step.producer and launch.fusible and self.fusing and self._eliminate(launch)):
                     if not step.ready and step.compilation is None:
                         self.prepare(step)
                     decided.append(launch)
@@ -116,6 +122,7 @@ class Queue:
             raise
 
     def _await(self, step: Step, must: bool) -> bool:
+        """Returns whether the step's pipeline is compiled, waiting for it only if it `must`."""
         assert step.compilation is not None
         if not step.compilation.done():
             if not must:
@@ -130,27 +137,42 @@ class Queue:
         step.ready = True
         return True
 
-    def _merge(self, producer: Launch) -> bool:
-        """Moves a launch into the pointwise one that alone reads its result. Tells whether it is gone."""
+    def _eliminate(self, producer: Launch) -> bool:
+        """Removes the oldest pending launch, as dead code or by fusing it into its consumer. Returns whether it did.
+
+        Fusion turns `t = f(a); u = g(t, b)` into `u = g(f(a), b)`, with `g` as the epilogue of `f`. So `f` runs later
+        than it was queued, and `t` is never stored. That is safe under four rules. Aliasing is judged by whole
+        blocks, so two views of one tensor count as overlapping even where they do not.
+
+        1. Nothing overwrites an input of `f` before `f` has read it: no launch in between, and not `g` either, whose
+           workgroups could store `u` while others still read `a`. The exception is an in-place chain such as
+           `a.mul_(2).add_(1)`, where `a`, `t` and `u` are the same elements and a thread reads only what it writes.
+        2. `g` is the first launch after `f` to touch `t`, and is elementwise.
+        3. Nobody misses the stored `t`: `g` overwrites it, or it is dead after `g`, in that no tensor refers to it
+           and no later launch does.
+        4. Wherever `g` names the block of `t`, it means exactly the elements that `f` wrote, in the same order. The
+           offset is checked here, and the shape, strides and dtype by Step.fuse.
+        """
         result = producer.blocks[-1]
         if result.last_use == producer.number:
+            # No queued launch reads it. Only elementwise launches are dropped: others may report a bad index.
             return producer.step.pointwise and not result.alive
         inputs = producer.blocks[:-1]
         for consumer in itertools.islice(self._pending, 1, _REACH):
             blocks, step = consumer.blocks, consumer.step
-            overwrites = blocks[-1] in inputs and blocks[-1] is not result  # a chain in place may go on
+            overwrites = blocks[-1] in inputs and blocks[-1] is not result
             if overwrites or (step.writes > 1 and any(block in inputs for block in blocks[-step.writes :])):
-                return False
+                return False  # rule 1
             if result in blocks:
                 break
         else:
             return False
         if not step.pointwise or (blocks[-1] is not result and (result.alive or result.last_use != consumer.number)):
-            return False
+            return False  # rules 2 and 3
         slots = tuple([slot for slot, block in enumerate(blocks) if block is result])
         for slot in slots:
             if consumer.offsets[slot] != producer.offsets[-1]:
-                return False
+                return False  # rule 4
         if (fusion := producer.step.fuse(step, slots)) is None:
             return False
         consumer.step, kept = fusion
@@ -167,6 +189,7 @@ class Queue:
             spans.append(step.overflow.span or self.bind(step.overflow))
             addresses.append(spans[-1].address)
 
+        # A barrier is due for read-after-write, write-after-write or write-after-read since the last one.
         epoch = commands.epoch
         for span in spans:
             if span.written == epoch or (span.read == epoch and span in targets):
@@ -179,8 +202,8 @@ class Queue:
         else:
             commands.dispatch(step, addresses)
             self.launched[step.kind] += 1
-            if self.tape:
-                self.tape.add(launch)
+            if self.capture:
+                self.capture.add(launch)
         epoch = commands.epoch
         for span in spans:
             span.read = epoch

@@ -43,7 +43,7 @@ class Transfers:
     def download(self, block: Block, offset: int, nbytes: int) -> Iterator[tuple[int, memoryview]]:
         """The caller reads each window."""
         self.downloaded += nbytes
-        self._queue.tape = None
+        self._queue.capture = None
         if self._vram.heap.mapped:
             self._queue.flush()
             span = block.span or self._queue.bind(block)

@@ -57,7 +57,7 @@ class Uploads:
                 commands.send(timeline, slot.buffer, timeline.submitted + 1, commands.timeline, last_use)
                 slot.ticket = timeline.submitted
                 position += size
-        finally:  # even if the caller gives up, the span must not be reused under what is on its way
+        finally:  # even if the caller stops early, the span must not be reused while copies into it are in flight
             if not commands.lost:
                 self._queue.push(Arrival(timeline.submitted), [block], [0])
 

@@ -1,4 +1,4 @@
-"""Small linear algebra: products in dtypes that the tiled kernel lacks, and the systems that samplers solve."""
+"""Small linear algebra: matrix products in dtypes that the GEMM lacks, and the systems that samplers solve."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ _LARGEST_SYSTEM = 16  # each unknown costs a dozen launches
 
 
 def plain_product(plan: Plan, left: View, right: View) -> View:
-    """[..., rows, depth] by [..., depth, columns] in float64 or integers, as a reduction."""
+    """[..., M, K] by [..., K, N] in float64 or integers, as a reduction."""
     if left.dtype != right.dtype or left.dtype == torch.bool or left.dtype.is_complex or "float8" in str(left.dtype):
         raise Unsupported(f"no kernel for {left.dtype}")
     terms = left.unsqueeze(-1).expand((*left.shape, right.shape[-1]))

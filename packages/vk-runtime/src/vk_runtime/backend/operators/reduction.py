@@ -132,9 +132,9 @@ def vector_norm(call: Reduction) -> View:
 
 @reduces("logsumexp")
 def logsumexp(call: Reduction) -> View:
-    peak = call.over(MAXIMUM)
-    call.plan.elementwise(peak, compute("x if isfinite(x) else 0", call.arithmetic, x=peak))
-    return call.finish(call.over(SUM, "exp(x - y)", other=peak), "log(x) + peak", peak=peak)
+    row_max = call.over(MAXIMUM)
+    call.plan.elementwise(row_max, compute("x if isfinite(x) else 0", call.arithmetic, x=row_max))
+    return call.finish(call.over(SUM, "exp(x - y)", other=row_max), "log(x) + row_max", row_max=row_max)
 
 
 @implements(aten.count_nonzero.dim_IntList)

@@ -38,20 +38,20 @@ def _weighted(plan: Plan, source: View, windows: dict[int, Windows]) -> View:
     return slide(plan, source, last, windows[last], out)
 
 
-def _peaks(plan: Plan, source: View, windows: dict[int, Windows], locates: bool) -> View | tuple[View, View]:
+def _max_pooled(plan: Plan, source: View, windows: dict[int, Windows], with_indices: bool) -> View | tuple[View, View]:
     """From the innermost dimension outwards, so that of equal elements the first wins."""
     image, places, plane = source, None, 1
     for dim in sorted(windows, reverse=True):
         shape = _shape(source, {dim: windows[dim]})
-        winners = plan.empty_like(source, shape, torch.int32) if locates else None
-        source = slide(plan, source, dim, windows[dim], image_like(plan, image, shape), winners)
-        if winners and places:
-            inner = gather(plan, plan.empty_like(winners), Selection.along(places, {dim: winners}, shape, pads=True))
+        argmax = plan.empty_like(source, shape, torch.int32) if with_indices else None
+        source = slide(plan, source, dim, windows[dim], image_like(plan, image, shape), argmax)
+        if argmax and places:
+            inner = gather(plan, plan.empty_like(argmax), Selection.along(places, {dim: argmax}, shape, pads=True))
             size = plan.scalar(plane, Arithmetic.INT)
             plan.elementwise(
-                winners, compute("outer * size + inner", Arithmetic.INT, outer=winners, size=size, inner=inner)
+                argmax, compute("outer * size + inner", Arithmetic.INT, outer=argmax, size=size, inner=inner)
             )
-        places, plane = winners, plane * image.shape[dim]
+        places, plane = argmax, plane * image.shape[dim]
     return (
         (source, plan.elementwise(plan.empty_like(source, dtype=torch.int64, order=source.order), places))
         if places
@@ -136,7 +136,7 @@ def pool(operator: Operator, plan: Plan, *args: Any, **kwargs: Any) -> View | tu
             windows[dim] = Windows(found.starts, found.sizes, weights)
     if "count_include_pad" in given:
         return _weighted(plan, source, windows)
-    return _peaks(plan, source, windows, locates="indices" in operator.name())
+    return _max_pooled(plan, source, windows, with_indices="indices" in operator.name())
 
 
 for _operator in (aten.max_pool2d.default, aten.max_pool3d.default):
@@ -150,9 +150,9 @@ def adaptive_pool(operator: Operator, plan: Plan, source: View, size: list[int])
     for dim, count in zip(dims, size, strict=True):
         bounds = torch.arange(count + 1, device="cpu") * source.shape[dim]
         starts = bounds[:-1] // count
-        sizes = -(-bounds[1:] // count) - starts
+        sizes = (bounds[1:] + count - 1) // count - starts
         windows[dim] = Windows(starts, sizes, 1 / sizes.double()[:, None] if averages else None)
-    return _weighted(plan, source, windows) if averages else _peaks(plan, source, windows, locates=True)
+    return _weighted(plan, source, windows) if averages else _max_pooled(plan, source, windows, with_indices=True)
 
 
 @plans_each("grid_sampler_2d", "grid_sampler_3d")

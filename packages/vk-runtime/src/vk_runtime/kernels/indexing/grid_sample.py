@@ -1,6 +1,7 @@
 """Plans grid_sample.comp."""
 
 from ..core.arguments import Index, Read
+from ..core.integers import ceil_div
 from ..core.kernel import BYTE_COST, Kernel, access
 from ..core.plan import Plan
 from ..core.storage import storage
@@ -18,7 +19,7 @@ def grid_sample(plan: Plan, image: View, grid: View, taps: int, padding: str, al
         FOLDER / "grid_sample.comp",
         kind="indexing",
         label=f"grid sample {out.count}",
-        groups=-(-out.count // (THREADS * width)),
+        groups=ceil_div(out.count, THREADS * width),
         cost=BYTE_COST * out.count * (taps**dims + 1) * out.dtype.itemsize,
         arguments={
             "source": image,

@@ -8,6 +8,7 @@ import torch
 
 from ..core.arguments import LARGEST_INDEX, Argument, Index, Read, Write
 from ..core.expression import Expression
+from ..core.integers import ceil_div
 from ..core.kernel import BYTE_COST, Kernel, access
 from ..core.plan import Plan
 from ..core.source import Define
@@ -97,7 +98,7 @@ def gather(plan: Plan, out: View, selection: Selection) -> View:
         FOLDER / "gather.comp",
         kind="indexing",
         label=f"gather {out.count}",
-        groups=-(-out.count // (THREADS * width)),
+        groups=ceil_div(out.count, THREADS * width),
         cost=2 * BYTE_COST * out.count * size,
         arguments={"source": base, **arguments},
         defines=defines,
@@ -126,7 +127,7 @@ def scatter(plan: Plan, selection: Selection, values: View, combination: Combina
         defines["ENCODE(x)"] = f"encode_{stored.name}(to_{stored.arithmetic.value}(x))"
     arguments |= {"values": Read(values), "target": Write(selection.base.strided((), ()))}
     cost = (16 if combination else 2) * BYTE_COST * count * dtype.itemsize
-    groups = -(-count // THREADS)
+    groups = ceil_div(count, THREADS)
     return plan.launch(
         Kernel(FOLDER / "scatter.comp", "indexing", f"scatter {count}", groups, cost, arguments, defines)
     )
@@ -138,7 +139,7 @@ def number(plan: Plan, out: View, value: Expression | None = None) -> View:
         FOLDER / "positions.comp",
         kind="elementwise",
         label=f"positions {out.count}",
-        groups=-(-out.count // THREADS),
+        groups=ceil_div(out.count, THREADS),
         cost=BYTE_COST * out.count * out.dtype.itemsize,
         arguments={"count": out.count},
         result=Arithmetic.INT,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core.arguments import Argument, Index, Read, Write
+from ..core.integers import ceil_div
 from ..core.kernel import BYTE_COST, Kernel, access
 from ..core.notation import glsl
 from ..core.plan import Plan
@@ -28,8 +29,8 @@ class Windows:
     dilation: int = 1
 
 
-def slide(plan: Plan, source: View, dim: int, windows: Windows, out: View, winners: View | None = None) -> View:
-    """`winners`, of int32, receives the place along the dimension of each largest element."""
+def slide(plan: Plan, source: View, dim: int, windows: Windows, out: View, argmax: View | None = None) -> View:
+    """`argmax`, of int32, receives the place along the dimension of each largest element."""
     if not out.count:
         return out
     if (widest := int(windows.sizes.max())) > _WIDEST:
@@ -48,27 +49,27 @@ def slide(plan: Plan, source: View, dim: int, windows: Windows, out: View, winne
         "stride": source.strides[dim],
         "dilation": windows.dilation,
     }
-    peak = windows.weights is None
+    is_max = windows.weights is None
     if windows.weights is not None:
         taps = windows.weights.shape[1]
         arguments["weights"] = Read(plan.table(windows.weights.to(NATURAL_DTYPE[stored.arithmetic])))
         arguments["weight_strides"] = [taps, int(taps > 1)]
-    if winners:
-        arguments["winners"] = Write(winners.permute(order))
+    if argmax:
+        arguments["argmax"] = Write(argmax.permute(order))
     kernel = Kernel(
         FOLDER / "window.comp",
         kind="indexing",
-        label=f"{'pool' if peak else 'resample'} {out.count}x{widest}",
-        groups=-(-out.count // (THREADS * width)),
+        label=f"{'pool' if is_max else 'resample'} {out.count}x{widest}",
+        groups=ceil_div(out.count, THREADS * width),
         cost=BYTE_COST * out.count * (widest + 1) * source.dtype.itemsize,
         arguments=arguments,
         defines={
-            "PEAK": peak,
-            "LOCATES": winners is not None,
+            "MAX_POOL": is_max,
+            "HAS_ARGMAX": argmax is not None,
             "SIZE": source.dtype.itemsize,
             "DECODE": f"decode_{stored.name}",
-            "IDENTITY": (MAXIMUM if peak else SUM).defines(stored.arithmetic)["IDENTITY"],
-            "UPDATE": glsl("x > a or isnan(x)" if peak else "a + weight * x", stored.arithmetic),
+            "IDENTITY": (MAXIMUM if is_max else SUM).defines(stored.arithmetic)["IDENTITY"],
+            "UPDATE": glsl("x > a or isnan(x)" if is_max else "a + weight * x", stored.arithmetic),
         },
         width=width,
         result=stored.arithmetic,

@@ -1,4 +1,4 @@
-"""Plans group norm: statistics in two small steps, then an elementwise one that whatever follows can join."""
+"""Plans group norm: statistics in two small steps, then an elementwise one that can fuse with its consumer."""
 
 import math
 from pathlib import Path
@@ -7,6 +7,7 @@ import torch
 
 from ..core.arguments import Argument, Divisor, Read, Write
 from ..core.expression import formula
+from ..core.integers import ceil_div
 from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
 from ..core.view import View, channels_last_order
@@ -21,10 +22,12 @@ def group_norm(plan: Plan, image: View, groups: int, weight: View, bias: View, e
     batch, channels, *spatial = image.shape
     positions = math.prod(spatial)
     width = next(width for width in (16 // image.dtype.itemsize, 4, 1) if channels % width == 0)
-    strips, turn = -(-channels // (_ACROSS * width)), 4 * _THREADS // _ACROSS
-    wanted = -(-8 * plan.adapter.compute_units // (batch * strips))
-    slab_positions = min(-(-positions // (wanted * turn)), 64) * turn
-    slabs = -(-positions // slab_positions)
+    strips = ceil_div(channels, _ACROSS * width)
+    per_iteration = 4 * _THREADS // _ACROSS  # positions that a workgroup reads in one iteration of its loop
+    # Positions are split into enough slabs to give each compute unit eight workgroups.
+    wanted = ceil_div(8 * plan.adapter.compute_units, batch * strips)
+    slab_positions = min(ceil_div(positions, wanted * per_iteration), 64) * per_iteration
+    slabs = ceil_div(positions, slab_positions)
     extent: dict[str, Argument] = {"slabs": Divisor(slabs), "slab_positions": slab_positions, "positions": positions}
 
     moments = plan.empty((batch, channels, slabs), torch.complex64)

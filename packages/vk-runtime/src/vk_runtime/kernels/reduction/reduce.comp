@@ -1,4 +1,4 @@
-// Combines TERM, a formula in x and y, over `steps` elements for each of `count` outputs, in `parts` partial results.
+// Combines TERM, a formula in x and y, over `steps` elements for each of `count` outputs, in `splits` partial results.
 //
 // A workgroup is a tile of `lanes` threads along the steps by THREADS / lanes outputs. Neighbouring threads read
 // neighbouring memory: the source is [count, steps], or [steps, count] if ACROSS, where each thread then
@@ -34,12 +34,12 @@ void main() {
     uint lanes = 1u << args.lane_bits, columns = THREADS >> args.lane_bits, spacing = ACROSS != 0 ? columns : 1;
     uint lane = ACROSS != 0 ? thread >> findLSB(columns) : thread & lanes - 1;
     uint column = ACROSS != 0 ? thread & columns - 1 : thread >> args.lane_bits;
-    uint tile = group, part = fast_divmod(tile, args.parts), target = (tile * columns + column) * KEPT;
+    uint tile = group, split = fast_divmod(tile, args.splits), target = (tile * columns + column) * KEPT;
 
     Total total[WIDTH], terms[WIDTH];
     UNROLLED(i, WIDTH) total[i] = IDENTITY;
-    uint end = target < args.count ? min((part + 1) * args.share, args.steps) : 0;
-    for (uint step = part * args.share + lane * TAKEN; step < end; step += lanes * TAKEN) {
+    uint end = target < args.count ? min((split + 1) * args.split_length, args.steps) : 0;
+    for (uint step = split * args.split_length + lane * TAKEN; step < end; step += lanes * TAKEN) {
         read_terms(target, step, terms);
         UNROLLED(i, WIDTH) total[i] = combined(total[i], terms[i]);
     }
@@ -52,5 +52,5 @@ void main() {
             UNROLLED(i, KEPT) total[i] = combined(total[i], totals[i][thread + active_lanes * spacing]);
         }
     }
-    if (lane == 0 && target < args.count) UNROLLED(i, KEPT) write_totals(part * args.count + target + i, total[i]);
+    if (lane == 0 && target < args.count) UNROLLED(i, KEPT) write_totals(split * args.count + target + i, total[i]);
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ..core.arguments import Argument, Divisor, Read, Write
+from ..core.integers import ceil_div
 from ..core.kernel import BYTE_COST, Kernel, access
 from ..core.notation import glsl, literal
 from ..core.plan import Plan
@@ -93,13 +94,14 @@ def reduce(
         lane_bits = max(min(_bits(loads // _FEWEST_LOADS), 3), 8 - _bits(columns))
     else:
         lane_bits = min(max(_bits(loads // _FEWEST_LOADS), min(_bits(loads), 3)), 8)
-    tiles = -(-columns // (_THREADS >> lane_bits))
-    rounds = -(-loads >> lane_bits)
-    parts = max(min(_ENOUGH_GROUPS // tiles, rounds // _FEWEST_LOADS), -(-rounds // _MOST_LOADS))
-    share = -(-rounds // parts) << lane_bits
-    parts = -(-loads // share)
+    tiles = ceil_div(columns, _THREADS >> lane_bits)
+    rounds = ceil_div(loads, 1 << lane_bits)
+    # As in split-K, a long reduction is split over workgroups, and a second pass reduces their partial results.
+    splits = max(min(_ENOUGH_GROUPS // tiles, rounds // _FEWEST_LOADS), ceil_div(rounds, _MOST_LOADS))
+    split_length = ceil_div(rounds, splits) << lane_bits
+    splits = ceil_div(loads, split_length)
 
-    totals = plan.empty((parts, count), out.dtype) if parts > 1 else out.permute(order)
+    totals = plan.empty((splits, count), out.dtype) if splits > 1 else out.permute(order)
     arguments: dict[str, Argument] = {
         "source": Read(read),
         **({"other": Read(other.expand(source.shape).permute(nesting))} if other else {}),
@@ -107,8 +109,8 @@ def reduce(
         "count": count,
         "steps": length,
         "lane_bits": lane_bits,
-        "parts": Divisor(parts),
-        "share": share if across else share * width,
+        "splits": Divisor(splits),
+        "split_length": split_length if across else split_length * width,
     }
     defines = {
         "ACROSS": across,
@@ -123,6 +125,8 @@ def reduce(
     }
     cost = BYTE_COST * source.count * (source.dtype.itemsize + 32 * (operand is Arithmetic.DOUBLE))
     plan.launch(
-        Kernel(_FILE, "reduction", f"reduce {count}x{length}", tiles * parts, cost, arguments, defines, _THREADS, width)
+        Kernel(
+            _FILE, "reduction", f"reduce {count}x{length}", tiles * splits, cost, arguments, defines, _THREADS, width
+        )
     )
-    return out if parts == 1 else reduce(plan, totals, [0], combination).strided(out.shape, out.strides)
+    return out if splits == 1 else reduce(plan, totals, [0], combination).strided(out.shape, out.strides)

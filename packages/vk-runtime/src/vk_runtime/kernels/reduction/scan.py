@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from ..core.arguments import Argument, Divisor, Read, Write
+from ..core.integers import ceil_div
 from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
 from ..core.storage import NATURAL_DTYPE, storage
@@ -18,7 +19,7 @@ def scan(plan: Plan, source: View, dim: int, combination: Combination, out: View
     if not out.count:
         return out
     arithmetic, steps = storage(out.dtype).arithmetic, source.shape[dim]
-    shape = (math.prod(source.shape[:dim]), -(-steps // _CHUNK), math.prod(source.shape[dim + 1 :]))
+    shape = (math.prod(source.shape[:dim]), ceil_div(steps, _CHUNK), math.prod(source.shape[dim + 1 :]))
     count = math.prod(shape)
 
     def walk(target: View, carried: View | None = None) -> View:
@@ -33,7 +34,7 @@ def scan(plan: Plan, source: View, dim: int, combination: Combination, out: View
         }
         defines = {"CHUNK": _CHUNK, "CARRIES": bool(carried), "TOTALS_ONLY": target is not out}
         cost = BYTE_COST * source.count * (source.dtype.itemsize + out.dtype.itemsize)
-        label, groups = f"scan {source.count}", -(-count // 64)
+        label, groups = f"scan {source.count}", ceil_div(count, 64)
         plan.launch(
             Kernel(
                 _FILE, "reduction", label, groups, cost, arguments, {**defines, **combination.defines(arithmetic)}, 64

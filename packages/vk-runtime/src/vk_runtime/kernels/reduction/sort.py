@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from ..core.arguments import Argument, Divisor, Read, Write
+from ..core.integers import ceil_div
 from ..core.kernel import BYTE_COST, Kernel
 from ..core.notation import glsl
 from ..core.plan import Plan
@@ -54,6 +55,6 @@ def sort(plan: Plan, source: View, descending: bool, values: View, origins: View
         }
         cost = BYTE_COST * source.count * _WAYS * 4 * run.bit_length()
         plan.launch(
-            Kernel(_FILE, "reduction", f"sort {rows}x{steps}", -(-source.count // 256), cost, arguments, defines)
+            Kernel(_FILE, "reduction", f"sort {rows}x{steps}", ceil_div(source.count, 256), cost, arguments, defines)
         )
         source, previous, run = merged, merged_origins, kept

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.arguments import Argument, Divisor, Read
+from ..core.integers import ceil_div
 from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
 from ..core.storage import require_floats
@@ -53,7 +54,7 @@ def rotate(plan: Plan, source: View, matrices: View, out: View, halves: bool, no
         Path(__file__).with_name("rotate.comp"),
         "rope",
         f"{'rms ' if norm else ''}rope {rows}x{length}",
-        groups=-(-rows * lanes // _THREADS),
+        groups=ceil_div(rows * lanes, _THREADS),
         cost=BYTE_COST * source.count * 3 * source.dtype.itemsize,
         arguments=arguments,
         defines={"HALVES": halves, "NORM": bool(norm), "LANES": lanes if norm else 0},

@@ -1,4 +1,4 @@
-"""Launches as they were recorded, with serial numbers in place of their blocks, so that no tensor's memory is kept."""
+"""Graph capture: collects launches after fusion. Blocks are named by serial number, so a capture keeps no memory."""
 
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -13,15 +13,15 @@ class Upload(NamedTuple):
     contents: Any
 
 
-class Tape:
+class Capture:
     def __init__(self, sources: Container[int]) -> None:
-        """`sources` name the host memory from which an upload may be repeated."""
+        """`sources` are the addresses of the host buffers (weights) whose uploads may be replayed."""
         self.start = Block(0).serial
-        """Blocks with a higher number were made while it ran."""
+        """Blocks with a higher serial number were created during the capture."""
         self.launches: list[tuple[Step, list[int], list[int], list[Upload]]] = []
-        """Each with the uploads that it is the first to need."""
+        """Each launch's step, block serials and offsets, and the uploads that must precede it."""
         self.sizes: dict[int, int] = {}
-        """Of the blocks that were made meanwhile."""
+        """The size in bytes of each block created during the capture, by serial number."""
         self.constants: dict[int, Block] = {}
         """Blocks that belong to a plan, and not to a tensor."""
         self._sources = sources
@@ -38,6 +38,6 @@ class Tape:
         self.launches.append((launch.step, serials, launch.offsets, uploads))
 
     def add_upload(self, block: Block, offset: int, contents: Any, source: int) -> bool:
-        """Tells whether it can be repeated: it must be the first thing to touch a new block."""
+        """Returns whether the upload can be replayed: it reads one of `sources` and initialises a new block."""
         self._uploads[block.serial] = Upload(block.serial, offset, contents)
         return source in self._sources and block.serial > self.start and block.span is None and not block.last_use

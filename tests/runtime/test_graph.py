@@ -1,4 +1,4 @@
-"""A recording gives, on other inputs, the very bits that its function would; or else there is none."""
+"""A captured graph gives, on other inputs, the very bits that its function would; or else there is none."""
 
 import pytest
 import torch
@@ -36,11 +36,11 @@ def test_replay_on_other_inputs_and_changed_weights(home):
 
     network(*inputs(0), *weights)
     first = inputs(0)
-    _, recording = record(lambda: network(*first, *weights), first, [each for each in weights if each.is_cpu])
+    _, graph = record(lambda: network(*first, *weights), first, [each for each in weights if each.is_cpu])
     for seed in (1, 2):
         weights[1].mul_(2)
         vk_runtime.statistics.take()
-        replayed = recording.replay(inputs(seed), nothing)
+        replayed = graph.replay(inputs(seed), nothing)
         counts = vk_runtime.statistics.take()
         assert counts["replayed"] == sum(counts["gpu"].values()) > 0
         torch.testing.assert_close(replayed, network(*inputs(seed), *weights), rtol=0, atol=0)
@@ -57,15 +57,15 @@ def test_it_keeps_no_vram_and_a_replay_frees_as_it_goes():
             result = F.linear(result, weight).tanh()
         return result
 
-    first, recording = record(chain, [x])
+    first, graph = record(chain, [x])
     torch.vk.reset_peak_memory_stats()
-    assert recording.replay([x], nothing).equal(first)
+    assert graph.replay([x], nothing).equal(first)
     assert torch.vk.max_memory_allocated() < 10 * x.nbytes
     first = weight = None
     torch.vk.synchronize()
     assert torch.vk.memory_allocated() < 2 * x.nbytes
     _other = torch.ones(128, 128, device="vk")  # takes the weight's number
-    assert recording.replay([x], nothing) is None
+    assert graph.replay([x], nothing) is None
 
 
 UNREPEATABLE = {
@@ -84,10 +84,10 @@ UNREPEATABLE = {
 
 
 @pytest.mark.parametrize("function", UNREPEATABLE.values(), ids=UNREPEATABLE)
-def test_what_cannot_be_repeated_is_not_recorded(function):
+def test_what_cannot_be_repeated_is_not_captured(function):
     x, kept = torch.ones(4, device="vk"), [torch.ones(4, device="vk"), torch.ones(4)]
-    result, recording = record(lambda: function(x, kept), [x], kept[1:])
-    assert result is not None and recording is None
+    result, graph = record(lambda: function(x, kept), [x], kept[1:])
+    assert result is not None and graph is None
     assert record(lambda: x * 2, [x])[1]
 
 
@@ -100,24 +100,24 @@ def test_signature_tells_layouts_and_sharing_apart():
 
 def test_a_replay_can_be_stopped_and_survives_no_reset():
     x = torch.ones(4, device="vk")
-    _, recording = record(lambda: (x * 2).sum(), [x])
+    _, graph = record(lambda: (x * 2).sum(), [x])
 
     def cancel():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        recording.replay([x], cancel)
-    assert recording.replay([x], nothing).item() == 8
+        graph.replay([x], cancel)
+    assert graph.replay([x], nothing).item() == 8
     torch.vk.reset()
     with pytest.raises(vk_runtime.DeviceLost):
-        recording.replay([x], nothing)
+        graph.replay([x], nothing)
 
 
 def test_a_result_keeps_its_memory_where_nothing_may_spill(monkeypatch):
     x = torch.ones(1 << 20, device="vk")
-    first, recording = record(lambda: x * 2, [x])
-    recording.replay([other := x * 3], nothing)  # leaves memory to reuse
+    first, graph = record(lambda: x * 2, [x])
+    graph.replay([other := x * 3], nothing)  # leaves memory to reuse
     monkeypatch.setattr(devices.gpu().device.vram.heap, "room", lambda fresh=False: fresh << 30)
     with torch.vk.vram_only():
-        second = recording.replay([other.add_(1)], nothing)
+        second = graph.replay([other.add_(1)], nothing)
     assert first.eq(2).all() and second.eq(8).all()
