@@ -55,9 +55,9 @@ def models(session: nox.Session) -> None:
 
 
 @nox.session
-def amd(session: nox.Session) -> None:
-    """Compile the kernels for AMD cards, without one."""
-    session.run("python", "-m", "benchmarks.amd_compile", *session.posargs)
+def cards(session: nox.Session) -> None:
+    """Compile the kernels for AMD and Intel cards without one, count their instructions, and execute AMD's code."""
+    session.run("python", "-m", "benchmarks.cards", *session.posargs)
 
 
 @nox.session

@@ -182,7 +182,7 @@ def describe(index: int) -> Adapter:
         driver=_DRIVERS.get(two.driverID, _text(two.driverName)),
         driver_info=_text(two.driverInfo),
         missing=tuple(name for name in REQUIRED if name not in features),
-        total_memory=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+        total_memory=max((heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT), default=0),
         has_memory_budget="VK_EXT_memory_budget" in offered,
         unified_memory=software or _KINDS[core.deviceType] == "integrated",
         max_allocation=min(one.maxMemoryAllocationSize, buffers.maxBufferSize or one.maxMemoryAllocationSize),

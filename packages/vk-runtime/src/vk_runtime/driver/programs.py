@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from . import cache
+from . import cache, executables
 from .adapter import Adapter
-from .api import chain, device_function, vk
+from .api import chain, vk
 from .compiler import compiler
 from .errors import VulkanError
 
@@ -63,7 +63,7 @@ class Programs:
                 self._save_soon()
         return self.pipelines[shader]
 
-    def _create(self, shader: Shader) -> Any:
+    def _create(self, shader: Shader, flags: int = 0) -> Any:
         try:
             code = self._compiler.compile(shader.source)
         except VulkanError as error:
@@ -81,29 +81,22 @@ class Programs:
                 size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=shader.subgroup_size)
                 stage.flags = vk.lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
                 chain(stage, size)
-            described = "pipelineExecutableInfo" in self._adapter.features
-            request = vk.VkComputePipelineCreateInfo(
-                flags=vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR * described, stage=stage, layout=self.layout
-            )
+            if "pipelineExecutableInfo" in self._adapter.features:
+                flags |= vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
+            request = vk.VkComputePipelineCreateInfo(flags=flags, stage=stage, layout=self.layout)
             return vk.vkCreateComputePipelines(self._device, self._cache, 1, [request], None)[0]
         finally:
             vk.vkDestroyShaderModule(self._device, module, None)
 
-    def resources(self, shader: Shader) -> dict[str, float]:
+    def statistics(self, shader: Shader) -> dict[str, float]:
         """The driver's account of a kernel (registers, spills, occupancy), in its own words. Empty if it gives none."""
         if "pipelineExecutableInfo" not in self._adapter.features:
             return {}
-        query = device_function(self._device, "vkGetPipelineExecutableStatisticsKHR")
-        subject = vk.VkPipelineExecutableInfoKHR(pipeline=self.request(shader).result())
-        count = vk.ffi.new("uint32_t *", 64)
-        entries = vk.ffi.new(
-            "VkPipelineExecutableStatisticKHR[]", [[vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR]] * count[0]
-        )
-        query(self._device, vk.ffi.addressof(subject), count, entries)
-        return {
-            vk.ffi.string(entry.name).decode(): getattr(entry.value, ("b32", "i64", "u64", "f64")[entry.format])
-            for entry in entries[0 : count[0]]
-        }
+        return executables.statistics(self._device, self.request(shader).result())
+
+    def spilled(self, shader: Shader) -> bool:
+        """Whether the driver says that the kernel keeps registers in memory. Waits until it has compiled."""
+        return executables.spilled(self.statistics(shader))
 
     def _save_soon(self) -> None:
         if self._due:

@@ -1,0 +1,58 @@
+"""Compiles every default kernel for AMD and Intel cards that are not there, and counts its main loop.
+
+Fails on a compile error or a spill. Nothing is timed.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from . import mesa
+
+_SHIM_CHATTER = re.compile(
+    r"Unknown (drm|DRM)|DRM_|ac_compute_device_uuid|WARNING: radv is not a conformant|MESA: warning"
+)
+
+
+def _check(name: str, release: str, options: argparse.Namespace) -> int:
+    """Runs in a process of its own, which sees this card alone."""
+    from . import compiling, simulation
+
+    card = simulation.Card(name)
+    adapter = card.gpu.device.adapter
+    print(f"\n{name} ({mesa.CARDS[name].sold_as}) on {adapter.driver_info}")
+    dump = options.dump and options.dump / f"{name}-{release}"
+    failures = compiling.compile_all(card, options.only, options.tuning, dump)
+    print(f"{name} on {adapter.driver_info}: {len(failures)} failures", *failures, sep="\n  ")
+    return int(bool(failures))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/test -s cards --", description=__doc__)
+    parser.add_argument("cards", nargs="*", metavar="CARD", help=f"any of {', '.join(mesa.CARDS)}; all by default")
+    parser.add_argument("--mesa", choices=mesa.MESAS, help="both by default")
+    parser.add_argument("-k", dest="only", default="", metavar="REGEX", help="only kernels whose names match")
+    parser.add_argument("--tuning", action="store_true", help="also the tiles that only `tune` tries")
+    parser.add_argument("--dump", type=Path, metavar="FOLDER", help="write each kernel's source and assembly there")
+    parser.add_argument("--inside", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.cards) - set(mesa.CARDS):
+        parser.error(f"there is no card {', '.join(unknown)}; choose from {', '.join(mesa.CARDS)}")
+    if options.inside:
+        return _check(options.inside[0], options.inside[1], options)
+    failed = []
+    for name in options.cards or mesa.CARDS:
+        for release in [options.mesa] if options.mesa else mesa.MESAS:
+            python, environment = mesa.python_on(mesa.CARDS[name], release)
+            command = [*python, "-m", __package__, *sys.argv[1:], "--inside", name, release]
+            child = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, check=False)
+            sys.stderr.writelines(line for line in child.stderr.splitlines(True) if not _SHIM_CHATTER.match(line))
+            failed += [f"{name} on {release}"] * bool(child.returncode)
+    print(f"\nFailed: {', '.join(failed)}" if failed else "\nAll passed.")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""Compiles the catalog for the simulated card, and prints what the driver made of each kernel."""
+
+import contextlib
+import re
+from pathlib import Path
+
+from vk_runtime import VulkanError
+from vk_runtime.driver.executables import spilled
+from vk_runtime.driver.launch import Step
+
+from . import catalog, counts
+from .simulation import Binary, Card
+
+# Each under RADV's name, then ANV's. RADV rounds its own count of registers up to what the occupancy allows.
+_COLUMNS = {
+    "regs": ("VGPRs", "Max live registers"),
+    "live": ("Pre-Sched VGPRs",),
+    "spills": ("Spilled VGPRs", "Spills", "Spill Count"),
+    "scratch": ("Scratch size", "Scratch Memory Size"),
+    "shared": ("LDS size", "Workgroup Memory Size"),
+    "waves": ("Subgroups per SIMD",),
+}
+
+
+def _row(binary: Binary, card: str) -> tuple[str, str]:
+    """The figures, and the main loop's instructions by kind."""
+    cells = [
+        next((binary.statistics[key] for key in keys if key in binary.statistics), "") for keys in _COLUMNS.values()
+    ]
+    loop = counts.main_loop(binary.assembly, card)
+    ratio = f"{'~' * loop.nested}{loop.products_per_slot:.2f}" if loop else ""
+    kinds = ", ".join(f"{count} {kind}" for kind, count in loop.instructions.most_common()) if loop else ""
+    return "".join(f"{cell:>8}" for cell in (*cells, binary.subgroup_size, ratio)), kinds
+
+
+def compile_all(card: Card, only: str, tuning: bool, dump: Path | None) -> list[str]:
+    """Returns the failures. A spill is one, but in a kernel that only tuning tries."""
+    defaults = {entry.name for entry in catalog.entries(tuning=False)}
+    failures, seen = [], set()
+    print("".join(f"{column:>8}" for column in (*_COLUMNS, "lanes", "a slot")), " kernel")
+    for entry in catalog.entries(tuning):
+        if not re.search(only, entry.name):
+            continue
+        steps: list[Step] = []
+        try:
+            with entry.choice.forced() if entry.choice else contextlib.nullcontext():
+                steps = card.launches(entry.run)
+        except VulkanError as error:
+            failures.append(f"{entry.name}: {error}")
+        for step in steps:
+            if step.shader in seen:
+                continue
+            seen.add(step.shader)
+            figures, kinds = _row(step.pipeline, card.name)
+            print(f"{figures}  {entry.name}: {step.label}{f' [{kinds}]' * bool(kinds)}", flush=True)
+            if spilled(step.pipeline.statistics) and entry.name in defaults:
+                failures.append(f"{entry.name}: {step.label} spills")
+            if dump:
+                dump.mkdir(parents=True, exist_ok=True)
+                stem = re.sub(r"\W+", "-", f"{entry.name} {step.label}")
+                (dump / f"{stem}.s").write_text(step.pipeline.assembly)
+                (dump / f"{stem}.comp").write_text(step.shader.source)
+    print(f"{len(seen)} kernels compiled. ~ marks a loop whose inner loops are counted as one turn.")
+    return failures if seen or failures else [f"No kernel's name matches {only!r}."]
