@@ -60,7 +60,7 @@ def test_barriers_stand_only_at_hazards(open_device, monkeypatch):
         (functional.conv2d, [(1, 8, 48, 48), (8, 8, 3, 3)]),
         (functional.scaled_dot_product_attention, [(1, 16, 160, 32)] * 3),
     ],
-    ids=["product", "convolution", "attention"],
+    ids=["gemm", "convolution", "attention"],
 )
 def test_a_long_kernel_is_split_for_the_watchdog(open_device, monkeypatch, function, shapes):
     open_device(reports={"compute_units": 1}, VKRT_TIER="portable", VKRT_MEMORY_LIMIT="256M")
@@ -71,7 +71,7 @@ def test_a_long_kernel_is_split_for_the_watchdog(open_device, monkeypatch, funct
     torch.vk.synchronize()
 
     # A GPU on which the longest of them takes half a second.
-    monkeypatch.setattr(commands, "_learn", lambda batch: None)
+    monkeypatch.setattr(commands, "_update_cost_model", lambda batch: None)
     commands.seconds_per_cost = pace = 0.5 / max(step.cost for step in steps)
     seconds = spy(monkeypatch, vk, "vkQueueSubmit", lambda *_: commands._batch.cost - commands._batch.launches * 1e7)
     split = function(*inputs)
@@ -80,7 +80,7 @@ def test_a_long_kernel_is_split_for_the_watchdog(open_device, monkeypatch, funct
     assert split.cpu().equal(whole)
 
 
-def test_the_pace_is_measured(open_device, monkeypatch):
+def test_the_cost_model_is_measured(open_device, monkeypatch):
     open_device()
     commands = devices.gpu().device.commands
     commands.seconds_per_cost = guess = 1e-16
@@ -94,7 +94,7 @@ def test_outstanding_work_is_bounded_so_that_cancel_is_prompt(open_device, monke
     device, x = devices.gpu().device, torch.ones(8).to("vk")
     (x + x).cpu()
     device.commands.seconds_per_cost = 0.02 / 1e7  # a launch takes 20 ms
-    monkeypatch.setattr(device.commands, "_learn", lambda batch: None)
+    monkeypatch.setattr(device.commands, "_update_cost_model", lambda batch: None)
     finished = [0]  # the GPU finishes nothing until the host waits for it
     wait = vk.vkWaitSemaphores
 
