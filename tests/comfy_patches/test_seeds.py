@@ -1,5 +1,6 @@
 """A sigma belongs to the same timestep on the GPU as on the CPU."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -7,6 +8,7 @@ import torch
 import vk_runtime
 from comfyui_vulkan.patches import seeds
 from comfyui_vulkan.patching import Editor
+from comfyui_vulkan.session import Session
 
 
 class Schedule(torch.nn.Module):
@@ -22,7 +24,8 @@ class Schedule(torch.nn.Module):
 
 
 def test_ties_and_their_neighbours(device):
-    edit = Editor(None)
+    edit = Editor(Session("force", Path()), "seeds:match_timesteps")
+    edit.guard = lambda _: SimpleNamespace(holds=lambda: True)  # for the stand-in above
     seeds.match_timesteps(SimpleNamespace(ModelSamplingDiscrete=Schedule), edit)
     edit.commit()
     schedule = Schedule().to("vk")

@@ -41,15 +41,6 @@ def test_no_gpu_and_a_data_folder(start_server, checkout):
         assert (server.data / path).exists()
 
 
-def test_changed_comfyui_stops_start_up(checkout, tmp_path):
-    arguments = checkout / "comfy" / "cli_args.py"
-    arguments.write_text(arguments.read_text().replace("--async-offload", "--renamed"))
-    result = launch("--comfyui", str(checkout), COMFYUI_VULKAN_DATA=str(tmp_path / "data"))
-    assert result.returncode == 1
-    assert "required patch startup:begin_on_the_cpu does not fit" in result.stderr
-    assert "Traceback" not in result.stderr
-
-
 @pytest.mark.parametrize(
     ("flags", "environment", "message"),
     [

@@ -85,7 +85,7 @@ def test_comfyui_sees_the_cards(servers):
     for line in ("device: vk:1 llvmpipe", "tier: matrix", "self-test, attention: passed", "diffusion model float32"):
         assert line in server.log
     assert "is a software driver, not a GPU" in server.log
-    for line in ("FAILED", "does not fit", "Device: cpu", "Torch already imported"):
+    for line in ("FAILED", "stood aside", "Device: cpu", "Torch already imported"):
         assert line not in server.log
 
 

@@ -68,29 +68,28 @@ def _embedding(original: Any, self: Any, input: Tensor, out_dtype: torch.dtype |
 
 def multiply_packed(ops: ModuleType, edit: Editor) -> None:
     for operations in (ops.disable_weight_init, ops.fp8_ops):
-        edit.wrap(operations.Linear, "forward_comfy_cast_weights")(_linear)
+        edit.restate(operations.Linear, "forward_comfy_cast_weights")(_linear)
 
     @edit.wrap(ops)
     def mixed_precision_ops(original: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
         operations = original(**call.arguments | {"full_precision_mm": True})  # or activations would be quantised
-        inner = Editor(edit.session)
-        inner.wrap(operations.Linear, "forward_comfy_cast_weights")(_linear)
-        inner.wrap(operations.Embedding, "forward_comfy_cast_weights")(_embedding)
-        inner.commit()
+        with edit.later() as inner:
+            inner.restate(operations.Linear, "forward_comfy_cast_weights")(_linear)
+            inner.restate(operations.Embedding, "forward_comfy_cast_weights")(_embedding)
         return operations
 
     if not hasattr(ops, "linear_input_act"):  # older versions have no such shortcut
         return
     edit.expect(ops, "INPUT_ACT_EAGER")
 
-    @edit.wrap(ops)
+    @edit.restate(ops)
     def linear_input_act(original: Any, linear: Any, x: Tensor, input_act: str) -> Tensor:
         return linear(ops.INPUT_ACT_EAGER[input_act](x))
 
 
 def look_up_rows(ops: ModuleType, edit: Editor) -> None:
-    edit.wrap(ops.disable_weight_init.Embedding, "forward_comfy_cast_weights")(_embedding)
+    edit.restate(ops.disable_weight_init.Embedding, "forward_comfy_cast_weights")(_embedding)
 
 
 def multiply_by_vocabulary(llama: ModuleType, edit: Editor) -> None:
@@ -102,8 +101,8 @@ def multiply_by_vocabulary(llama: ModuleType, edit: Editor) -> None:
         out = linear(head, x[:, -1:], None) if head.bias is None else None
         return original(self, x) if out is None else out
 
-    edit.wrap(llama.BaseGenerate)(logits)
-    edit.wrap(llama.BaseQwen3)(logits)
+    edit.restate(llama.BaseGenerate)(logits)
+    edit.restate(llama.BaseQwen3)(logits)
 
 
 def keep_fp8(management: ModuleType, edit: Editor) -> None:

@@ -1,8 +1,7 @@
 """Which floating-point types models are loaded in.
 
-Every tier stores fp16 and bf16, so models get the types that a recent CUDA card would give them. A diffusion model
-that was made for bf16 keeps it: in fp16 many clip their activations, which no guard can see. A VAE does not, so on a
-card whose matrix units take fp16 alone it starts in fp16.
+A diffusion model that was made for bf16 keeps it: in fp16 many clip their activations, which no guard can see. A VAE
+does not, so on a card whose matrix cores take fp16 alone it starts in fp16.
 """
 
 from types import ModuleType
@@ -10,26 +9,16 @@ from typing import Any
 
 import torch
 
-from comfyui_vulkan.patches.device import is_vulkan
 from comfyui_vulkan.patching import Editor
 
 
 def choose_dtypes(management: ModuleType, edit: Editor) -> None:
-    edit.expect(management, "FORCE_FP32")
     adapter = edit.session.selection.gpus[0].adapter
     prefer_fp16 = adapter.tier == "matrix" and not adapter.bf16_matrix
-    edit.set(management, extended_fp16_support=lambda: False)  # it would offer fp16 to Z-Image
+    edit.set_present(management, extended_fp16_support=lambda *_, **__: False)  # it would offer fp16 to Z-Image
 
     @edit.wrap(management)
-    def should_use_fp16(original: Any, device: Any = None, *args: Any, **kwargs: Any) -> bool:
-        return is_vulkan(management, device) and not management.FORCE_FP32
-
-    @edit.wrap(management)
-    def should_use_bf16(original: Any, device: Any = None, *args: Any, **kwargs: Any) -> bool:
-        return is_vulkan(management, device) and not management.FORCE_FP32
-
-    @edit.wrap(management)
-    def vae_dtype(original: Any, device: Any = None, allowed_dtypes: Any = ()) -> torch.dtype:
+    def vae_dtype(original: Any, device: Any, allowed_dtypes: Any) -> torch.dtype:
         if prefer_fp16 and torch.bfloat16 in allowed_dtypes:
             allowed_dtypes = [torch.float16, *allowed_dtypes]
         return original(device, allowed_dtypes)

@@ -3,7 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -19,16 +19,6 @@ from vk_runtime import DeviceLost, OutOfHostMemory, VulkanError
 
 SHORTAGES = (OutOfHostMemory, torch.OutOfMemoryError)
 ON_THE_CPU = "on the CPU, which is slow"
-
-
-def keep_worker_alive(management: ModuleType, edit: Editor) -> None:
-    """ComfyUI calls these between prompts, where an exception ends its worker thread. The next prompt recovers."""
-    for name in ("soft_empty_cache", "unload_all_models"):
-
-        @edit.wrap(management, name)
-        def tidy(original: Any, *args: Any, **kwargs: Any) -> None:
-            with suppress(VulkanError):
-                original(*args, **kwargs)
 
 
 def rerun_after_failure(execution: ModuleType, edit: Editor) -> None:

@@ -11,6 +11,7 @@ import vk_runtime
 from comfyui_vulkan.log import log
 from comfyui_vulkan.patching import Editor
 from comfyui_vulkan.selection import distrust
+from comfyui_vulkan.session import Session
 
 
 def show_banner(management: ModuleType, edit: Editor) -> None:
@@ -34,6 +35,16 @@ def show_banner(management: ModuleType, edit: Editor) -> None:
     log.info("weights of an SD checkpoint: diffusion model %s, VAE %s, text encoder %s", *names)
 
 
+def report_aside(session: Session) -> None:
+    """One line for all the patches that have stood aside since the last such line."""
+    for guard in list(session.guards):
+        guard.holds()
+    if news := [name for name in session.aside if name not in session.reported]:
+        session.reported.update(news)
+        reasons = "; ".join(f"{name.partition(':')[2]} ({session.aside[name]})" for name in news)
+        log.warning("These speed-ups and extras stood aside, and ComfyUI's own code runs instead: %s.", reasons)
+
+
 def log_each_prompt(execution: ModuleType, edit: Editor) -> None:
     session = edit.session
 
@@ -41,10 +52,13 @@ def log_each_prompt(execution: ModuleType, edit: Editor) -> None:
     def execute(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         _take_statistics()
         session.recomputed.clear()
+        session.not_replayed.clear()
         session.node_seconds.clear()
         start = time.perf_counter()
         original(self, *args, **kwargs)
+        report_aside(session)
         calls = {**_take_statistics(), "recomputed": dict(session.recomputed)}
+        calls["not_replayed"] = dict(session.not_replayed)
         log.info("calls in this prompt: %s", json.dumps(calls))
         session.last_prompt = {**calls, "seconds": time.perf_counter() - start, "nodes": dict(session.node_seconds)}
 

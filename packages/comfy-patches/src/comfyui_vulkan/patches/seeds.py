@@ -14,20 +14,21 @@ def match_noise(sampling: ModuleType, edit: Editor) -> None:
     """Our generator is the CPU's, whose seed ComfyUI shifts so that ancestral noise differs from the initial noise."""
 
     @edit.wrap(sampling)
-    def default_noise_sampler(original: Any, x: torch.Tensor, seed: int | None = None) -> Callable[..., torch.Tensor]:
-        draw = original(torch.empty_like(x, device="cpu"), seed)
-        return lambda sigma, sigma_next: draw(sigma, sigma_next).to(x.device)
+    def default_noise_sampler(original: Any, x: torch.Tensor) -> Callable[..., torch.Tensor]:
+        draw = original(x.cpu())
+        return lambda *args, **kwargs: draw(*args, **kwargs).to(x.device)
 
 
 def match_timesteps(model_sampling: ModuleType, edit: Editor) -> None:
     """Common schedules put a step halfway between two timesteps, where the last bit of a logarithm decides."""
     discrete = model_sampling.ModelSamplingDiscrete
     edit.set(discrete, _apply=lambda self, *_, **__: self)  # its tables stay on the CPU, and so does the scheduler
+    known = edit.guard(discrete.timestep)
 
     @edit.wrap(discrete)
     def timestep(original: Any, self: Any, sigma: torch.Tensor) -> torch.Tensor:
-        if sigma.is_cpu:
-            return original(self, sigma)
+        if sigma.is_cpu or not known.holds():
+            return original(self, sigma.cpu()).to(sigma.device)
         # Asking the CPU would drain the GPU's queue at every step.
         return (sigma[..., None] >= _boundaries(self.log_sigmas).to(sigma.device)).sum(-1)
 

@@ -1,6 +1,5 @@
 """The same results from fewer operators, where a model's own code costs measurably more."""
 
-import functools
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
@@ -26,28 +25,23 @@ def _can_fuse(x: Tensor) -> bool:
 
 def attend_without_views(attention: ModuleType, edit: Editor) -> None:
     """ComfyUI makes eleven views to split and join the heads, and a UNet's step is bound by the host's time."""
-    names = ("attention_pytorch", "optimized_attention", "optimized_attention_masked")
-    edit.expect(attention, "wrap_attn", *names)
-    stock = attention.attention_pytorch
-    edit.expect(stock, "__wrapped__")
-    original = stock.__wrapped__  # without the look for an override, which wrap_attn adds again
+    # We take the place of the function inside its decorator, so that overrides, the registry and ComfyUI's own choice
+    # of an attention function all work as before.
+    decorated = attention.attention_pytorch
+    [inside] = [cell for cell in decorated.__closure__ if cell.cell_contents is decorated.__wrapped__]
 
-    @attention.wrap_attn
-    @functools.wraps(original)
-    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any) -> Tensor:
+    @edit.restate(inside, "cell_contents")
+    def attend(original: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any) -> Tensor:
         plain = not args and all(name in _IGNORED or value is None or value is False for name, value in kwargs.items())
         if plain and _can_fuse(q):
             with suppress(Unsupported):
                 return joined_attention(q, k, v, heads)
         return original(q, k, v, heads, *args, **kwargs)
 
-    edit.set(attention, **{name: attend for name in names if getattr(attention, name) is stock})
-
 
 def fuse_geglu(attention: ModuleType, edit: Editor) -> None:
-    edit.expect(attention, "GEGLU")
 
-    @edit.wrap(attention.GEGLU)
+    @edit.restate(attention.GEGLU)
     def forward(original: Any, self: Any, x: Tensor) -> Tensor:
         if _can_fuse(x):
             with suppress(Unsupported):
@@ -57,7 +51,6 @@ def fuse_geglu(attention: ModuleType, edit: Editor) -> None:
 
 def fuse_decoding(llama: ModuleType, edit: Editor) -> None:
     """For the Llama, Qwen 2 and 3, Mistral and Gemma 2 and 3 families."""
-    edit.expect(llama, "TransformerBlock", "TransformerBlockGemma2")
 
     def forward(
         original: Any,
@@ -78,15 +71,17 @@ def fuse_decoding(llama: ModuleType, edit: Editor) -> None:
                 return decoded
         return original(self, x, attention_mask, freqs_cis, optimized_attention, past_key_value)
 
-    edit.wrap(llama.TransformerBlock)(forward)
-    edit.wrap(llama.TransformerBlockGemma2)(forward)
+    ops = llama.comfy.ops.disable_weight_init
+    layers = (llama.Attention, llama.MLP, llama.RMSNorm, ops.Linear, torch.nn.Linear)
+    callees = [*((layer, "forward") for layer in layers), (llama.comfy.ldm.modules.attention, "attention_pytorch")]
+    edit.restate(llama.TransformerBlock, also=callees)(forward)
+    edit.restate(llama.TransformerBlockGemma2, also=callees)(forward)
 
 
 def keep_krea_norms_narrow(krea: ModuleType, edit: Editor) -> None:
     """Our norm computes in fp32 whatever it reads, so the fp32 copy of its input is only traffic."""
-    edit.expect(krea, "RMSNorm")
 
-    @edit.wrap(krea.RMSNorm)
+    @edit.restate(krea.RMSNorm)
     def forward(original: Any, self: Any, x: Tensor) -> Tensor:
         if not _can_fuse(x):
             return original(self, x)
@@ -96,9 +91,8 @@ def keep_krea_norms_narrow(krea: ModuleType, edit: Editor) -> None:
 
 def fuse_wan_vae_norms(vae: ModuleType, edit: Editor) -> None:
     """One pass for two, and no vector's length is rounded to 16 bits. Qwen-Image and Krea-2 use this VAE too."""
-    edit.expect(vae, "RMS_norm")
 
-    @edit.wrap(vae.RMS_norm)
+    @edit.restate(vae.RMS_norm)
     def forward(original: Any, self: Any, x: Tensor) -> Tensor:
         if _can_fuse(x) and self.channel_first and self.bias is None:
             with suppress(Unsupported):
@@ -107,9 +101,8 @@ def fuse_wan_vae_norms(vae: ModuleType, edit: Editor) -> None:
 
 
 def fuse_ltx_vae_norms(pixel_norm: ModuleType, edit: Editor) -> None:
-    edit.expect(pixel_norm, "PixelNorm")
 
-    @edit.wrap(pixel_norm.PixelNorm)
+    @edit.restate(pixel_norm.PixelNorm)
     def forward(original: Any, self: Any, x: Tensor) -> Tensor:
         if _can_fuse(x) and self.dim == 1:
             with suppress(Unsupported):

@@ -15,8 +15,8 @@ def begin_on_the_cpu(cli_args: ModuleType, edit: Editor) -> None:
     """ComfyUI probes its device while it is imported. Under --cpu that starts nothing of CUDA or ROCm."""
     if cli_args.args.cpu:
         edit.session.mode = "off"
-    edit.set(cli_args.args, cpu=True, disable_cuda_malloc=True, async_offload=None)
-    cli_args.args.enable_dynamic_vram = False  # it is written for CUDA; older versions lack the flag
+    edit.set(cli_args.args, cpu=True)
+    edit.set_present(cli_args.args, disable_cuda_malloc=True, async_offload=None, enable_dynamic_vram=False)
     logging.getLogger().addFilter(_is_not_about_the_probed_device)
 
 
