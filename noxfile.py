@@ -21,7 +21,9 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Check the types of the source."""
-    session.run("mypy", *(package / "src" for package in PACKAGES), "benchmarks", "scripts", "nix", "noxfile.py")
+    session.run(
+        "mypy", *(package / "src" for package in PACKAGES), "benchmarks", "testbed", "scripts", "nix", "noxfile.py"
+    )
 
 
 @nox.session

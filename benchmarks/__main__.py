@@ -125,7 +125,7 @@ def main() -> int:
 
     found: dict[str, dict[str, Record]] = {}
     with ExitStack() as stack:
-        writing = ["benchmarks.seeded", str(folder), *missing, *["--tiny"] * options.tiny]
+        writing = ["testbed.seeded", str(folder), *missing, *["--tiny"] * options.tiny]
         writer = start(stack, writing, {"OMP_NUM_THREADS": "2"}) if missing else None
         signals = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes = {

@@ -3,15 +3,12 @@
 import argparse
 import json
 import re
-import tempfile
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
-from benchmarks.seeded import write_checkpoints
-from benchmarks.server import Server, psnr, text_to_image
+from testbed.seeded import write_checkpoints
+from testbed.server import Servers, psnr, text_to_image
 
 # The launcher's flags, and the least PSNR that passes.
 PRECISIONS = {"default": ([], 40.0), "fp32": (["--force-fp32"], 66.0)}
@@ -27,23 +24,16 @@ def main() -> int:
     options = parser.parse_args()
     size, steps = (32, 4) if options.tiny else (512, 20)
 
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        models = Path(folder, "models")
-        (models / "checkpoints").mkdir(parents=True)
-
-        def start(name: str, *flags: str, **settings: Any) -> Server:
-            return stack.enter_context(Server(Path(folder, name), *flags, models=models, **settings))
-
-        stock = ["--force-fp32", "--cpu" if options.reference == "cpu" else "--disable-dynamic-vram"]
-        reference = start("reference", *stock, vulkan=None, environment={"NVIDIA_TF32_OVERRIDE": "0"})
+    with Servers() as group:
+        reference = group.start_stock(options.reference, "--force-fp32", environment={"NVIDIA_TF32_OVERRIDE": "0"})
         servers = {
-            (side, precision): start(f"{side}-{precision}", *flags, environment=TIERS[side])
+            (side, precision): group.start(*flags, environment=TIERS[side])
             for side in options.sides.split(",")
             for precision, (flags, _) in PRECISIONS.items()
         }
         # Seeded weights magnify rounding, so this shows what any GPU loses at default precision.
-        yardstick = start("yardstick", stock[1], vulkan=None) if options.reference == "cuda" else None
-        write_checkpoints(models, "sd15", tiny=options.tiny)
+        yardstick = group.start_stock("cuda") if options.reference == "cuda" else None
+        write_checkpoints(group.models, "sd15", tiny=options.tiny)
 
         workflow = text_to_image(width=size, height=size, steps=steps)
         expected = reference.run(workflow).tensor("pixels")

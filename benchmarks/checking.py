@@ -9,8 +9,8 @@ import torch
 
 from benchmarks import protocol, tasks
 from benchmarks.comfy_side import import_comfyui
-from benchmarks.server import conclude
 from benchmarks.workloads import WORKLOADS
+from testbed.server import conclude
 
 MOST = 0.01  # of the time
 

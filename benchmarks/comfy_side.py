@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import protocol, seeded
+from benchmarks import protocol
 from benchmarks.protocol import Job, Record
 from benchmarks.tasks import TASKS
 from benchmarks.workloads import Workload
+from testbed import seeded
 
 
 @torch.inference_mode()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import seeded
+from testbed import seeded
 
 CLIP = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_hidden_layers": 3}
 T5 = {"d_model": 128, "d_ff": 256, "num_heads": 2, "num_layers": 2}

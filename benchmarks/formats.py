@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import seeded
 from benchmarks.protocol import warm_up
+from testbed import seeded
 
 MODEL_FORMATS = {"fp8": ("float8_e4m3fn", torch.float8_e4m3fn), "int8": ("int8_tensorwise", torch.int8)}
 CODES_PER_DEVIATION = 24

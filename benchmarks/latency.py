@@ -2,14 +2,10 @@
 
 import argparse
 import json
-import tempfile
 import time
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
 
-from benchmarks.seeded import write_checkpoints
-from benchmarks.server import Outcome, Server, conclude, text_to_image
+from testbed.seeded import write_checkpoints
+from testbed.server import Outcome, Server, Servers, conclude, text_to_image
 from vk_runtime.driver.programs import SAVE_DELAY
 
 MOST_FOR_EMPTY_CACHES = 15.0  # seconds
@@ -39,30 +35,25 @@ def main() -> int:
         print(name, json.dumps(figures), flush=True)
         return figures
 
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        models = Path(folder, "models")
-        (models / "checkpoints").mkdir(parents=True)
+    with Servers() as group:
 
-        def start(name: str, *flags: str, **settings: Any) -> Server:
-            return stack.enter_context(Server(Path(folder, name), *flags, models=models, **settings))
-
-        def start_up(name: str) -> tuple[Server, float]:
+        def start_up() -> tuple[Server, float]:
             """In the default mode, with the caches that the last such start left."""
-            began, caches = time.perf_counter(), {"VKRT_CACHE": str(Path(folder, "cache")), **NO_DRIVER_CACHE}
-            server = start(name, vulkan="force" if options.tiny else "auto", environment=caches)
+            began, caches = time.perf_counter(), {"VKRT_CACHE": str(group.folder / "cache"), **NO_DRIVER_CACHE}
+            server = group.start(vulkan="force" if options.tiny else "auto", environment=caches)
             server.get("/system_stats")
             return server, round(time.perf_counter() - began, 1)
 
-        stock = start("stock", "--cpu" if options.reference == "cpu" else "--disable-dynamic-vram", vulkan=None)
-        write_checkpoints(models, model, tiny=options.tiny)
+        stock = group.start_stock(options.reference)
+        write_checkpoints(group.models, model, tiny=options.tiny)
         with stock:
             measure("reference", stock)
 
-        cold, cold_start = start_up("cold")
+        cold, cold_start = start_up()
         with cold:
             figures = measure(f"vulkan, empty caches, started in {cold_start} s", cold)
             time.sleep(SAVE_DELAY + 1)
-        warm, warm_start = start_up("warm")
+        warm, warm_start = start_up()
         with warm:
             first = run(warm, square, 1, steps=1)
         print(f"vulkan, warm caches, started in {warm_start} s; the first prompt took {first.seconds} s", flush=True)

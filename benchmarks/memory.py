@@ -2,17 +2,15 @@
 
 import argparse
 import json
-import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
 
-from benchmarks.seeded import write_checkpoints, write_lora
-from benchmarks.server import Outcome, Server, Workflow, conclude, node, psnr, text_to_image
+from testbed.seeded import write_checkpoints, write_lora
+from testbed.server import Outcome, Server, Servers, Workflow, conclude, node, psnr, text_to_image
 
 CHECKPOINT = "flux-fp8.safetensors"
 LORAS = [f"{number}.safetensors" for number in range(3)]
@@ -76,14 +74,10 @@ def main() -> int:
     options = parser.parse_args()
     size = 64 if options.tiny else 1024
 
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        models = Path(folder, "models")
-        (models / "checkpoints").mkdir(parents=True)
-        stock = "--cpu" if options.reference == "cpu" else "--disable-dynamic-vram"
-        servers = {"reference": stack.enter_context(Server(Path(folder, "stock"), stock, models=models, vulkan=None))}
+    with Servers() as group:
+        models, servers = group.models, {"reference": group.start_stock(options.reference)}
         for limit in ["", *options.limits]:
-            server = Server(Path(folder, f"vulkan{limit}"), models=models, environment={"VKRT_MEMORY_LIMIT": limit})
-            servers[limit or "vulkan"] = stack.enter_context(server)
+            servers[limit or "vulkan"] = group.start(environment={"VKRT_MEMORY_LIMIT": limit})
         write_checkpoints(models, "flux-fp8", tiny=options.tiny)
         for seed, name in enumerate(LORAS):
             write_lora(models / "checkpoints" / CHECKPOINT, models / "loras" / name, rank=32, seed=seed)

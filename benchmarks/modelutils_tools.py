@@ -23,8 +23,8 @@ from safetensors.torch import save_file
 from unifiedefficientloader import IncrementalSafetensorsWriter
 
 import modelutils as mu
-from benchmarks.seeded import weights
 from modelutils.maths.lowrank import Truncation, factorise
+from testbed.seeded import weights
 
 Shapes = Mapping[str, tuple[int, ...]]
 Work = Callable[[Path], object]  # given the file to write

@@ -7,23 +7,17 @@ import argparse
 import hashlib
 import itertools
 import math
-import re
-import tempfile
 import time
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
-from benchmarks.seeded import write_checkpoints, write_lora
-from benchmarks.server import Outcome, Server, Workflow, conclude, node, text_to_image
+from testbed.seeded import write_checkpoints, write_lora
+from testbed.server import Outcome, Servers, Workflow, conclude, node, text_to_image
 
 ROUNDS = 6
 REPEATED_SEED = 1
 SIZES = [(512, 512), (512, 832), (768, 448), (1024, 1024), (640, 640), (384, 512), (576, 512)]
 LORA_STRENGTHS = [0.0, 0.6, 1.0]
 GROWTH = 1.1  # allowed over the second round's memory; the first still fills caches
-MEBIBYTE = 1 << 20
 
 
 class Reading(NamedTuple):
@@ -40,25 +34,6 @@ def workflow(model: str, size: tuple[int, int], strength: float, seed: int, step
     }
 
 
-def cancel_midway(server: Server, endless: Workflow) -> float:
-    """Returns the seconds from Cancel to the prompt's end."""
-    log_from = len(server.log)
-    prompt_id = server.queue(endless)
-    server.wait_for(lambda: re.search(r"\| [1-9]\d*/\d+ \[", server.log[log_from:]))  # the progress bar has moved
-    began = time.perf_counter()
-    server.post("/interrupt")
-    if (error := server.outcome(prompt_id, log_from).error) != "interrupted":
-        raise RuntimeError(f"The prompt was not cancelled: {error}")
-    return time.perf_counter() - began
-
-
-def memory_at_rest(server: Server) -> tuple[int, int]:
-    """VRAM in tensors, and private RAM. Cached blocks and pages of model files come and go, and are no leak."""
-    [device] = server.get("/system_stats")["devices"]
-    ram = psutil.Process(server.process.pid).memory_info()
-    return (device["torch_vram_total"] - device["torch_vram_free"]) // MEBIBYTE, (ram.rss - ram.shared) // MEBIBYTE
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--prompts", type=int, default=300)
@@ -72,32 +47,29 @@ def main() -> int:
     counts["sd15"] = max(1, math.ceil(options.prompts / ROUNDS) - 1 - len(models) - sum(counts.values()))
     readings, cancels, strays, seeds = [], [], [], itertools.count(REPEATED_SEED + 1)
 
-    with tempfile.TemporaryDirectory() as folder:
-        store = Path(folder, "models")
-        (store / "checkpoints").mkdir(parents=True)
+    with Servers() as group:
         # The classic cache keeps one prompt's results. The default one grows by design, and would answer the repeat.
-        limit = {"VKRT_MEMORY_LIMIT": options.limit}
-        with Server(Path(folder, "data"), "--cache-classic", models=store, environment=limit) as server:
-            write_checkpoints(store, *models, tiny=options.tiny)
-            for model in models:
-                write_lora(store / "checkpoints" / f"{model}.safetensors", store / "loras" / f"{model}.safetensors")
+        store, server = group.models, group.start("--cache-classic", environment={"VKRT_MEMORY_LIMIT": options.limit})
+        write_checkpoints(store, *models, tiny=options.tiny)
+        for model in models:
+            write_lora(store / "checkpoints" / f"{model}.safetensors", store / "loras" / f"{model}.safetensors")
 
-            def run(prompt: Workflow) -> Outcome:
-                if not (outcome := server.run(prompt)).ran_on_gpu:
-                    strays.append(outcome.calls)
-                return outcome
+        def run(prompt: Workflow) -> Outcome:
+            if not (outcome := server.run(prompt)).ran_on_gpu:
+                strays.append(outcome.calls)
+            return outcome
 
-            for number in range(ROUNDS):
-                began = time.perf_counter()
-                for model, count in counts.items():
-                    for index in range(count):
-                        strength = LORA_STRENGTHS[index * len(LORA_STRENGTHS) // count]
-                        run(workflow(model, sizes[index % len(sizes)], strength, next(seeds)))
-                    cancels.append(cancel_midway(server, workflow(model, sizes[0], 1.0, next(seeds), steps=1000)))
-                pixels = run(workflow("sd15", sizes[0], 0.6, REPEATED_SEED, steps=5)).tensor("pixels")
-                readings.append(Reading(hashlib.sha256(pixels.tobytes()).hexdigest()[:12], *memory_at_rest(server)))
-                took = f"{time.perf_counter() - began:.0f} s, Cancel within {max(cancels):.2f} s"
-                print(f"round {number + 1}, {took}: {readings[-1]} (MiB)", *strays[:1], flush=True)
+        for number in range(ROUNDS):
+            began = time.perf_counter()
+            for model, count in counts.items():
+                for index in range(count):
+                    strength = LORA_STRENGTHS[index * len(LORA_STRENGTHS) // count]
+                    run(workflow(model, sizes[index % len(sizes)], strength, next(seeds)))
+                cancels.append(server.cancel_midway(workflow(model, sizes[0], 1.0, next(seeds), steps=1000)))
+            pixels = run(workflow("sd15", sizes[0], 0.6, REPEATED_SEED, steps=5)).tensor("pixels")
+            readings.append(Reading(hashlib.sha256(pixels.tobytes()).hexdigest()[:12], *server.memory_at_rest()))
+            took = f"{time.perf_counter() - began:.0f} s, Cancel within {max(cancels):.2f} s"
+            print(f"round {number + 1}, {took}: {readings[-1]} (MiB)", *strays[:1], flush=True)
 
     total = ROUNDS * (1 + len(models) + sum(counts.values()))
     return conclude(

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import encoders, formats, seeded, upscaler
+from benchmarks import encoders, formats, upscaler
 from benchmarks.workloads import Workload
+from testbed import seeded
 
 LORA_RANK = 32
 LORA_STRENGTH = 0.1  # the change to each weight, as a share of its size

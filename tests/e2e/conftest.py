@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from benchmarks.seeded import write_checkpoints
-from benchmarks.server import Server
 from e2e.prompts import short_prompt
+from testbed.seeded import write_checkpoints
+from testbed.server import Server
 
 
 @pytest.fixture(scope="session")
@@ -34,19 +34,16 @@ def models(shared_folder):
 def _servers(tmp_path_factory, shared_folder, models):
     """Starts a `Server` that lives as long as this fixture. A start takes seconds, so share them.
 
-    It runs under VKRT_STRICT=1 unless `environment` says otherwise. `nodes` are files for its custom_nodes.
+    It runs under VKRT_STRICT=1 unless `environment` says otherwise.
     """
     bytecode = shared_folder / "bytecode"
     bytecode.mkdir(exist_ok=True)
     with ExitStack() as stack:
 
-        def start(*flags, environment=None, nodes=(), **settings):
+        def start(*flags, environment=None, **settings):
             data = tmp_path_factory.mktemp("data")
             (data / "python").mkdir()
             (data / "python" / "bytecode").symlink_to(bytecode)
-            (data / "custom_nodes").mkdir()
-            for path in nodes:
-                (data / "custom_nodes" / path.name).symlink_to(path)
             environment = {"VKRT_STRICT": "1", **(environment or {})}
             return stack.enter_context(Server(data, *flags, models=models, environment=environment, **settings))
 

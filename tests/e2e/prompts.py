@@ -2,7 +2,7 @@
 
 import itertools
 
-from benchmarks.server import node, text_to_image
+from testbed.server import node, text_to_image
 
 MEBIBYTE = 1 << 20
 _serial = itertools.count()

@@ -7,9 +7,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import load_file
 
-from benchmarks.seeded import write_lora
-from benchmarks.server import node
 from e2e.prompts import short_prompt
+from testbed.seeded import write_lora
+from testbed.server import node
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")

@@ -7,10 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.server import node, psnr
-from benchmarks.soak import cancel_midway
 from e2e import bad_driver
 from e2e.prompts import MEBIBYTE, held_vram, short_prompt, unload
+from testbed.server import node, psnr
 
 
 @pytest.fixture
@@ -95,7 +94,7 @@ def test_damaged_model_is_named(server, healthy, altered, part):
 
 
 def test_cancel(server, healthy):
-    cancel_midway(server, short_prompt(steps=10000))
+    server.cancel_midway(short_prompt(steps=10000))
     np.testing.assert_array_equal(server.run(short_prompt()).tensor("pixels"), healthy)
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.server import text_to_image
 from e2e.prompts import short_prompt
+from testbed.server import text_to_image
 
 COMFYUI = Path(os.environ["COMFYUI_PATH"])
 

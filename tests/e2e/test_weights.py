@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save
 
-from benchmarks.seeded import write_lora
-from benchmarks.server import node, psnr
-from benchmarks.soak import memory_at_rest
 from e2e.prompts import MEBIBYTE, short_prompt, unload
+from testbed.seeded import write_lora
+from testbed.server import node, psnr
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +60,9 @@ def test_file_overwritten_while_its_model_is_loaded(server, healthy, own_checkpo
 def test_freed_ram_goes_back_to_the_system(server, inject):
     server.run(short_prompt())
     inject("litter_the_heap")
-    before = memory_at_rest(server)[1]
+    before = server.memory_at_rest()[1]
     server.run(short_prompt())
-    assert memory_at_rest(server)[1] < before - 100
+    assert server.memory_at_rest()[1] < before - 100
 
 
 def test_cancel_during_an_upload(server, healthy, inject, with_lora):

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
-from benchmarks.server import node, psnr, save_picture, text_to_image
+from testbed.server import node, psnr, save_picture, text_to_image
 
 HEAVY_KINDS = {"linear", "convolution", "attention", "norm"}
 

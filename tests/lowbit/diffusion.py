@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import vk_runtime
-from benchmarks import seeded
 from lowbit import files
 from runtime.checks import seeded as numbers
+from testbed import seeded
 
 CPU, GPU = torch.device("cpu"), torch.device("vk", 0)
 BLOCK = "diffusion_model.double_blocks.0"

@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 from sentencepiece import sentencepiece_model_pb2
 
 import vk_runtime
-from benchmarks import seeded
 from lowbit import files
 from lowbit.diffusion import CPU, GPU, difference
 from runtime.checks import seeded as numbers
+from testbed import seeded
 
 T5 = {"d_model": 256, "d_ff": 512, "d_kv": 64, "num_heads": 4, "num_layers": 2}
 CLIP_L = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 2}

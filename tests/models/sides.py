@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import seeded
 from comfyui_vulkan.launcher import prepare
 from comfyui_vulkan.session import Session
+from testbed import seeded
 
 
 class Outcome(NamedTuple):

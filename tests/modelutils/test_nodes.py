@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.server import Server, node
+from testbed.server import Server, node
 
 from . import stock
 from .samples import change, close, pair

@@ -10,9 +10,9 @@ import venv
 
 import pytest
 
-from benchmarks.seeded import write_checkpoints
-from benchmarks.server import Server, psnr, text_to_image
 from scripts.provision import COMFYUI, PINS, ROOT
+from testbed.seeded import write_checkpoints
+from testbed.server import Server, psnr, text_to_image
 
 SOURCES = {"wheels": sorted(ROOT.glob("dist/*.whl")), "git": [f"git+{ROOT.as_uri()}"]}
 WHERE = "import comfyui_vulkan as a, modelutils as b, qlinear_op as c, vk_runtime as d; print(a, b, c, d, sep='\\n')"
@@ -28,7 +28,7 @@ def environment(tmp_path):
 @pytest.mark.parametrize("source", SOURCES)
 def test_runs_a_workflow_in_the_users_own_folder(source, environment, tmp_path):
     comfyui = shutil.copytree(COMFYUI, tmp_path / "My ComfyUI", ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(ROOT / "benchmarks/probe_nodes.py", comfyui / "custom_nodes")
+    shutil.copy(ROOT / "testbed/probe_nodes.py", comfyui / "custom_nodes")
     write_checkpoints(comfyui / "models", "sd15", tiny=True)
     python = str(environment / "bin/python")
 

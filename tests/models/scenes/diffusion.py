@@ -18,9 +18,10 @@ from comfy.ldm.flux.layers import timestep_embedding
 from comfy.ldm.modules.diffusionmodules import openaimodel
 from comfy.patcher_extension import WrappersMP
 
-from benchmarks import formats, seeded, tasks
-from benchmarks.architectures import ARCHITECTURES
+from benchmarks import formats, tasks
 from models.scenes import noise, picture
+from testbed import seeded
+from testbed.architectures import ARCHITECTURES
 
 # Chroma takes sines of up to 343,000, where one unit in the last place of a frequency moves the model's result by 5e-4.
 # No two devices agree on that, so both sides take this table from the CPU. The other models compute it on the device.

@@ -18,8 +18,8 @@ from comfy.taesd.taesd import TAESD
 from comfy_extras import nodes_upscale_model
 from spandrel.architectures.ESRGAN import ESRGAN
 
-from benchmarks import seeded
 from models.scenes import centred, noise, picture
+from testbed import seeded
 
 
 @functools.cache

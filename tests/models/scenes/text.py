@@ -10,9 +10,10 @@ import torch
 from comfy.text_encoders import flux, krea2, llama, lumina2, qwen3vl, qwen_image, qwen_vl, wan, z_image
 from comfy_extras.nodes_textgen import TextGenerate
 
-from benchmarks import encoders, generation, seeded
+from benchmarks import encoders, generation
 from benchmarks.encoders import CLIP, T5
 from models.scenes import picture
+from testbed import seeded
 
 PROMPT = "a (red:1.3) lighthouse on a cliff at dawn, seen from the sea"
 LLAMA = encoders.LLAMA | {"num_hidden_layers": 3}

@@ -1,20 +1,23 @@
-"""A ComfyUI server in a child process, and workflows to post to it. For benchmarks and end-to-end tests."""
+"""A ComfyUI server in a child process, and workflows to post to it."""
 
 import io
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
+import psutil
 import requests
 from PIL import Image
 from safetensors.numpy import load
@@ -27,7 +30,7 @@ T = TypeVar("T")
 class Server:
     """Starts at once; the first request waits until it listens. `vulkan=None` is stock ComfyUI.
 
-    `data` is its data folder. `models` may be shared between servers.
+    `data` is its data folder. `models` may be shared between servers. `nodes` are files for its custom_nodes.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class Server:
         vulkan: str | None = "force",
         models: Path | None = None,
         environment: Mapping[str, str] | None = None,
+        nodes: Sequence[Path] = (),
         front_end: bool = False,
         python: Sequence[str] = (sys.executable,),
     ) -> None:
@@ -52,7 +56,8 @@ class Server:
         if search_path := variables.get("PYTHONPATH"):  # the server starts in another folder
             variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
         (data / "custom_nodes").mkdir(parents=True, exist_ok=True)
-        shutil.copy(Path(__file__).with_name("probe_nodes.py"), data / "custom_nodes")
+        for path in (Path(__file__).with_name("probe_nodes.py"), *nodes):
+            shutil.copy(path, data / "custom_nodes")
         if vulkan:
             command = ["-m", "comfyui_vulkan.launcher", "--vulkan", vulkan]
         else:
@@ -111,6 +116,12 @@ class Server:
                 return
         raise TimeoutError(f"The server frees nothing:\n{self.log[-6000:]}")
 
+    def memory_at_rest(self) -> tuple[int, int]:
+        """MiB of VRAM in tensors, and of private RAM. Cached blocks and pages of model files are no leak."""
+        [device] = self.get("/system_stats")["devices"]
+        ram = psutil.Process(self.process.pid).memory_info()
+        return (device["torch_vram_total"] - device["torch_vram_free"]) >> 20, (ram.rss - ram.shared) >> 20
+
     def forget_models(self) -> None:
         """Makes the next prompt read its models from their files."""
         log_from = len(self.log)
@@ -138,6 +149,35 @@ class Server:
         if check and outcome.error:
             raise RuntimeError(f"The prompt failed: {outcome.error}\n{outcome.log[-6000:]}")
         return outcome
+
+    def cancel_midway(self, endless: Workflow) -> float:
+        """Returns the seconds from Cancel to the prompt's end."""
+        log_from = len(self.log)
+        prompt_id = self.queue(endless)
+        self.wait_for(lambda: re.search(r"\| [1-9]\d*/\d+ \[", self.log[log_from:]))  # the progress bar has moved
+        began = time.perf_counter()
+        self.post("/interrupt")
+        if (error := self.outcome(prompt_id, log_from).error) != "interrupted":
+            raise RuntimeError(f"The prompt was not cancelled: {error}")
+        return time.perf_counter() - began
+
+
+class Servers(ExitStack):
+    """Servers that share a models folder, and that end with the block. So does all that they have written."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.models = self.folder / "models"
+        (self.models / "checkpoints").mkdir(parents=True)
+
+    def start(self, *flags: str, **settings: Any) -> Server:
+        data = Path(tempfile.mkdtemp(dir=self.folder))
+        return self.enter_context(Server(data, *flags, models=self.models, **settings))
+
+    def start_stock(self, device: str, *flags: str, **settings: Any) -> Server:
+        """Unpatched ComfyUI on "cpu" or "cuda"."""
+        return self.start("--cpu" if device == "cpu" else "--disable-dynamic-vram", *flags, vulkan=None, **settings)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Weights preserve variance, so activations stay in a trained model's range, and n
 one stream of normal numbers, placed by its name. A model of 12 billion weights therefore takes seconds to make and
 little memory, and is the same in every process. Windows overlap: never write to one in place.
 
-    python -m benchmarks.seeded [--tiny] FOLDER ARCHITECTURE...     writes FOLDER/ARCHITECTURE.safetensors
+    python -m testbed.seeded [--tiny] FOLDER ARCHITECTURE...     writes FOLDER/ARCHITECTURE.safetensors
 """
 
 import argparse
@@ -24,7 +24,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from benchmarks.architectures import ARCHITECTURES
+from testbed.architectures import ARCHITECTURES
 
 PERIOD = 4_194_301  # a prime, so that no two rows of a weight start at the same place
 ALIGNMENT = 64
@@ -161,7 +161,7 @@ def save(tensors: Weights, path: Path) -> None:
 
 def write_checkpoints(models: Path, *architectures: str, tiny: bool = False) -> None:
     """Fills a models folder. Child processes do it, so the caller need not import ComfyUI."""
-    command = [sys.executable, "-m", "benchmarks.seeded", *["--tiny"] * tiny, str(models / "checkpoints")]
+    command = [sys.executable, "-m", "testbed.seeded", *["--tiny"] * tiny, str(models / "checkpoints")]
     run = functools.partial(subprocess.run, check=True, cwd=Path(__file__).parents[1])
     with ThreadPoolExecutor() as pool:
         list(pool.map(run, ([*command, architecture] for architecture in architectures)))
