@@ -65,7 +65,7 @@ def test_barriers_stand_only_at_hazards(open_device, monkeypatch):
 def test_a_long_kernel_is_split_for_the_watchdog(open_device, monkeypatch, function, shapes):
     open_device(reports={"compute_units": 1}, VKRT_TIER="portable", VKRT_MEMORY_LIMIT="256M")
     commands, inputs = devices.gpu().device.commands, [seeded(*shape) for shape in shapes]
-    steps = spy(monkeypatch, commands, "dispatch", lambda step, addresses: step)
+    steps = spy(monkeypatch, commands, "dispatch", lambda step, *_: step)
     whole = check(function, *inputs, noise=2e-5).cpu()
     inputs = [tensor.to("vk") for tensor in inputs]
     torch.vk.synchronize()

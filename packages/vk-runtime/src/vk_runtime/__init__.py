@@ -1,6 +1,7 @@
 """A PyTorch device on Vulkan. Importing this registers torch.device("vk") and torch.vk; Vulkan starts at first use."""
 
 from .backend import compatibility, devices, module, operators, private, statistics
+from .backend.devices import interruptible
 from .backend.profile import profile
 from .driver.adapter import Adapter
 from .driver.api import validation_messages
@@ -17,6 +18,7 @@ __all__ = [
     "VulkanError",
     "VulkanUnavailable",
     "adapters",
+    "interruptible",
     "operators",
     "profile",
     "statistics",

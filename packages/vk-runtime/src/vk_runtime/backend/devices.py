@@ -2,8 +2,10 @@
 
 import atexit
 import functools
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +13,7 @@ import torch
 from ..driver import selection
 from ..driver.adapter import Adapter
 from ..driver.device import Device
+from ..driver.queue import Queue
 from ..kernels.core.plan import Target
 from ..kernels.core.view import Transposition
 from .dlpack import Exporter
@@ -47,7 +50,7 @@ OFFSET_BITS = 38
 """A tensor's data_ptr() is its block's number, followed by this many bits of byte offset."""
 
 _opened: dict[int, Gpu] = {}
-_opening = threading.Lock()
+_opening = threading.RLock()
 _change_listeners: list[Callable[[], None]] = []
 adapters = functools.cache(selection.chosen)
 
@@ -89,9 +92,33 @@ def changed() -> None:
         listener()
 
 
-@atexit.register
 def close_all() -> None:
     with _opening:
         while _opened:
             _opened.popitem()[1].device.close()
     changed()
+
+
+@contextmanager
+def interruptible(poll: Callable[[], object]) -> Iterator[None]:
+    """Calls `poll` about every 0.1 s of the GPU's work, in whichever thread feeds it, in mid-kernel too.
+
+    What it raises comes out of the current operator. No tensor is harmed: the next wait for the device finishes the
+    queued work that live tensors depend on, and drops the rest. So free the interrupted job's tensors before that.
+    """
+    before, Queue.poll = Queue.poll, poll
+    try:
+        yield
+    finally:
+        Queue.poll = before
+
+
+@atexit.register
+def _shut_down() -> None:
+    """A daemon thread may be in mid-operator. It is made to exit, or to wait for good on locks that stay taken."""
+    Queue.poll = sys.exit
+    _opening.acquire()
+    for each in opened():
+        each.device.lock.acquire()
+    Queue.poll = None
+    close_all()

@@ -103,14 +103,13 @@ class Commands:
         self._next_barrier = self._between_all
         return buffer
 
-    def dispatch(self, step: Step, addresses: list[int]) -> None:
-        """Records a kernel, as several dispatches if it is too large for the grid or too long for a watchdog."""
+    def dispatch(self, step: Step, addresses: list[int], first: int) -> int:
+        """Records a kernel's workgroups from `first` on, as many as the grid and a watchdog allow. Returns the next."""
         groups, seconds = step.groups, step.cost * self.seconds_per_cost
-        split = self._adapter.max_groups
+        count = min(groups - first, self._adapter.max_groups)
         if seconds > LONGEST_DISPATCH:
-            split = min(split, max(int(groups * LONGEST_DISPATCH / seconds), self._adapter.compute_units))
-        for first in range(0, groups, split):
-            count = groups - first if first + split > groups else split
+            count = min(count, max(int(groups * LONGEST_DISPATCH / seconds), self._adapter.compute_units))
+        if count:
             buffer = self._room_for(step.cost * count / groups)
             if step.pipeline is not self._bound:
                 self._bound = step.pipeline
@@ -120,6 +119,7 @@ class Commands:
             self._dispatch(buffer, count, 1, 1)
             if self.timings is not None:
                 self._time(step)
+        return first + count
 
     def copy(self, step: Step, source: Span, start: int, target: Span, to: int, nbytes: int) -> None:
         region = vk.ffi.new("VkBufferCopy *", [source.offset + start, target.offset + to, nbytes])

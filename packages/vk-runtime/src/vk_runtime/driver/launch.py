@@ -83,7 +83,9 @@ class Arrival(Step):
 
 
 class Launch:
-    __slots__ = ("blocks", "fusible", "number", "offsets", "step")
+    __slots__ = ("blocks", "fusible", "next_group", "number", "offsets", "step")
 
     def __init__(self, step: Step, blocks: list[Block], offsets: list[int], number: int, fusible: bool) -> None:
         self.step, self.blocks, self.offsets, self.number, self.fusible = step, blocks, offsets, number, fusible
+        self.next_group = 0
+        """The first workgroup that is not yet dispatched."""

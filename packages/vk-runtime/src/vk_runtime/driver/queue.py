@@ -9,6 +9,8 @@ import contextlib
 import itertools
 import struct
 from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from typing import ClassVar
 
 from .capture import Capture
 from .commands import Commands
@@ -22,15 +24,22 @@ _BURST = 16  # launches decided at a time, which spreads the cost of entering _a
 _REACH = 16  # launches that are searched for a producer's consumer
 _MOST_UNCOMPILED = 4096  # decided launches at which Python stops running ahead, and waits for the compiler threads
 
+PlannedStep = tuple[Step, list[int], list[tuple[int, int]]]
+"""A step, the operator's slot for each of its own, and the same slots again with a byte offset."""
+
 
 class Queue:
     """Not thread-safe: callers hold the device's lock."""
+
+    poll: ClassVar[Callable[[], object] | None] = None
+    """Called after each submission to any device, in the middle of a long kernel too. It may raise to interrupt."""
 
     def __init__(self, commands: Commands, programs: Programs, vram: Pool, host: Pool) -> None:
         self._commands, self._programs, self._vram, self._host = commands, programs, vram, host
         self._pending: deque[Launch] = deque()
         self._decided: deque[Launch] = deque()
-        self._number = 0
+        self._number = self._polled = 0
+        self._interrupted = False
         self.fusing = True
         self.launched: Counter[str] = Counter()
         self.spilled = self.replayed = 0
@@ -38,16 +47,23 @@ class Queue:
         """The graph capture in progress. Anything that cannot be replayed sets it to None."""
 
     def push(self, step: Step, blocks: list[Block], offsets: list[int], fusible: bool = True) -> None:
-        self._number = number = self._number + 1
-        for block in blocks:
-            block.last_use = number
-        self._pending.append(Launch(step, blocks, offsets, number, fusible))
-        if len(self._pending) >= _LOOKAHEAD + _BURST:
-            self._advance(keep=_LOOKAHEAD)
-            self._commands.keep_busy()
+        self._append(step, blocks, offsets, fusible)
+        self._keep_moving()
+
+    def push_plan(self, steps: Iterable[PlannedStep], blocks: list[Block], offsets: list[int]) -> None:
+        """Queues all steps of an operator before any is decided.
+
+        No tensor keeps a scratch buffer alive, so its writer would be taken for dead code until its readers are queued.
+        """
+        for step, slots, shifts in steps:
+            self._append(step, [blocks[slot] for slot in slots], [offsets[slot] + by for slot, by in shifts], True)
+        self._keep_moving()
 
     def flush(self) -> None:
         """Records and submits everything."""
+        if self._interrupted:
+            self._interrupted = False
+            self._drop_dead_launches()
         self._advance(keep=0)
         self._commands.submit()
 
@@ -95,12 +111,25 @@ class Queue:
                     self._commands.guarded(self._commands.upload_timeline.wait, launch.step.ticket)
             for block in launch.blocks[-launch.step.writes :]:
                 block.form = type(error)(*error.args)
+        self._interrupted = False
         self._decided.clear()
         self._pending.clear()
 
+    def _append(self, step: Step, blocks: list[Block], offsets: list[int], fusible: bool) -> None:
+        self._number = number = self._number + 1
+        for block in blocks:
+            block.last_use = number
+        self._pending.append(Launch(step, blocks, offsets, number, fusible))
+
+    def _keep_moving(self) -> None:
+        """After an interruption the queue rests until the next flush, by when the caller has freed its tensors."""
+        if len(self._pending) >= _LOOKAHEAD + _BURST and not self._interrupted:
+            self._advance(keep=_LOOKAHEAD)
+            self._commands.keep_busy()
+
     def _advance(self, keep: int) -> None:
         """Decides all pending launches but the last `keep`, and records those whose pipelines are ready."""
-        pending, decided = self._pending, self._decided
+        pending, decided, timeline = self._pending, self._decided, self._commands.timeline
         try:
             self._commands.check_alive()
             while len(pending) > keep:
@@ -116,10 +145,37 @@ class Queue:
                 if not launch.step.ready and not self._await(launch.step, keep == 0 or len(decided) > _MOST_UNCOMPILED):
                     return
                 self._record(launch)
-                decided.popleft()
+                if launch.next_group >= launch.step.groups:
+                    decided.popleft()
+                if timeline.submitted != self._polled:
+                    self._poll()
         except VulkanError as error:
             self.abandon(error)
             raise
+
+    def _poll(self) -> None:
+        self._polled = self._commands.timeline.submitted
+        try:
+            if Queue.poll:
+                Queue.poll()
+        except BaseException:
+            self._interrupted = True
+            latest = self._pending or self._decided
+            if latest and isinstance(latest[-1].step, Copy) and latest[-1].blocks[-1].form is None:
+                latest.pop()  # a download into a staging page, which nobody waits for any more
+            raise
+
+    def _drop_dead_launches(self) -> None:
+        """Keeps only what a live block depends on. After an interruption that is little, such as changes to weights."""
+        needed: set[Block] = set()
+        for stage in (self._pending, self._decided):
+            launches = list(stage)
+            stage.clear()
+            for launch in reversed(launches):
+                step = launch.step
+                if isinstance(step, Arrival) or any(b.alive or b in needed for b in launch.blocks[-step.writes :]):
+                    stage.appendleft(launch)
+                    needed.update(launch.blocks)
 
     def _await(self, step: Step, must: bool) -> bool:
         """Returns whether the step's pipeline is compiled, waiting for it only if it `must`."""
@@ -181,6 +237,7 @@ class Queue:
         return True
 
     def _record(self, launch: Launch) -> None:
+        """Records a launch or, if it is split into several dispatches, the next of them."""
         step, commands = launch.step, self._commands
         spans = [block.span or self.bind(block) for block in launch.blocks]
         addresses = [span.address + offset for span, offset in zip(spans, launch.offsets)]  # noqa: B905
@@ -191,7 +248,7 @@ class Queue:
 
         # A barrier is due for read-after-write, write-after-write or write-after-read since the last one.
         epoch = commands.epoch
-        for span in spans:
+        for span in () if launch.next_group else spans:
             if span.written == epoch or (span.read == epoch and span in targets):
                 commands.barrier()
                 break
@@ -200,10 +257,11 @@ class Queue:
         elif isinstance(step, Copy):
             commands.copy(step, spans[0], launch.offsets[0], spans[1], launch.offsets[1], step.nbytes)
         else:
-            commands.dispatch(step, addresses)
-            self.launched[step.kind] += 1
-            if self.capture:
-                self.capture.add(launch)
+            if not launch.next_group:
+                self.launched[step.kind] += 1
+                if self.capture:
+                    self.capture.add(launch)
+            launch.next_group = commands.dispatch(step, addresses, launch.next_group)
         epoch = commands.epoch
         for span in spans:
             span.read = epoch

@@ -179,9 +179,7 @@ class Plan:
 
     def enqueue(self, blocks: list[Block], offsets: list[int]) -> None:
         """Launches the steps on bound slots. The caller holds the device's lock."""
-        push = self.target.device.queue.push
-        for step, slots, shifts in self.steps:
-            push(step, [blocks[slot] for slot in slots], [offsets[slot] + shift for slot, shift in shifts])
+        self.target.device.queue.push_plan(self.steps, blocks, offsets)
 
     def fetch(self, view: View) -> torch.Tensor:
         """Runs a plan that takes no arguments, and returns one of its buffers. For probing the device."""
