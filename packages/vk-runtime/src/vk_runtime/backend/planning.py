@@ -20,6 +20,8 @@ Planner = Callable[..., Any]
 
 _MOST_PLANS = 2048
 _NUMBERS = frozenset({bool, int, float, complex})
+_layouts = object()
+"""Replaced after each rearrangement, so that a call can tell whether the blocks that it looked up are still current."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +47,11 @@ class _Planned:
 class _Call:
     """One call's arguments, split into what selects a plan and what the plan is launched on."""
 
-    __slots__ = ("blocks", "key", "numbers", "offsets", "tensors")
+    __slots__ = ("blocks", "key", "layouts", "numbers", "offsets", "tensors")
 
     def __init__(self) -> None:
-        self.key: list[Any] = []
+        self.layouts = _layouts
+        self.key: list[Any] = [torch.get_default_dtype()]  # which factories and type promotion depend on
         self.tensors: list[Tensor] = []
         self.blocks: list[Block] = []
         self.offsets: list[int] = []
@@ -133,10 +136,13 @@ def planned(planner: Planner, *, late_numbers: bool = False) -> Callable[..., An
                 entry = refusal.with_traceback(None)
             plans[key] = entry
         if isinstance(entry, _Planned):
-            return _launch(entry, call)
+            with entry.gpu.device.lock:
+                # Another thread may have rearranged an argument, and a write to its old block would be lost.
+                return _launch(entry, call) if call.layouts is _layouts else run(*args, **kwargs)
         if isinstance(entry, Rearrange):
-            rearrange(call.tensors[entry.slot], entry.transposition)
-            return run(*args, **kwargs)
+            with call.blocks[entry.slot].form.gpu.device.lock:
+                rearrange(call.tensors[entry.slot], entry.transposition)
+                return run(*args, **kwargs)
         raise Unsupported(*entry.args)
 
     return run
@@ -145,16 +151,15 @@ def planned(planner: Planner, *, late_numbers: bool = False) -> Callable[..., An
 def _launch(entry: _Planned, call: _Call) -> Any:
     blocks, plan = call.blocks, entry.plan
     plan.bind(blocks, call.offsets, call.numbers)
-    with entry.gpu.device.lock:
-        for slot in entry.scratch:
-            claim(blocks[slot], entry.gpu)
-        results = []
-        for output in entry.outputs:
-            slot, form = output.slot, output.form
-            results.append(call.tensors[slot] if form is None else adopt(blocks[slot], form, output.description))
-        plan.enqueue(blocks, call.offsets)
+    for slot in entry.scratch:
+        claim(blocks[slot], entry.gpu)
+    results = []
+    for output in entry.outputs:
+        slot, form = output.slot, output.form
+        results.append(call.tensors[slot] if form is None else adopt(blocks[slot], form, output.description))
     for slot in entry.written:
         note_write(call.tensors[slot])
+    plan.enqueue(blocks, call.offsets)
     return results[0] if entry.single else tuple(results) or None
 
 
@@ -229,6 +234,7 @@ devices.on_change(_transposing.cache_clear)
 
 def rearrange(tensor: Tensor, wanted: Transposition | None) -> None:
     """Changes how a tensor's block is stored, between plain and transposed. None of its views can tell."""
+    global _layouts
     gpu = block_of(tensor).form.gpu
     with gpu.device.lock:
         old = block_of(tensor)
@@ -244,4 +250,4 @@ def rearrange(tensor: Tensor, wanted: Transposition | None) -> None:
         new.form, new.alive = gpu.form(wanted), True
         plan.enqueue(blocks, offsets)
         BLOCKS[tensor.untyped_storage().data_ptr() >> OFFSET_BITS] = new
-        old.alive = False
+        old.alive, _layouts = False, object()

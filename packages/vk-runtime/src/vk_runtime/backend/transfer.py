@@ -37,13 +37,14 @@ def _as_bytes(tensor: Tensor, like: Tensor) -> Tensor:
 
 def _upload(target: Tensor, source: Tensor) -> None:
     """The two have one shape and dtype."""
-    block = block_of(target)
-    if not _is_transferable(target):
-        _upload(staged := tensors.empty(block.form.gpu, target.size(), target.dtype), source)
-        _assign(target, staged)
-        return
-    tensors.note_write(target)
-    send(block.form.gpu.device, block, target.data_ptr() & OFFSET_MASK, _as_bytes(source, target))
+    gpu = block_of(target).form.gpu
+    with gpu.device.lock:  # or another thread could rearrange the block
+        if _is_transferable(target):
+            tensors.note_write(target)
+            send(gpu.device, block_of(target), target.data_ptr() & OFFSET_MASK, _as_bytes(source, target))
+        else:
+            _upload(staged := tensors.empty(gpu, target.size(), target.dtype), source)
+            _assign(target, staged)
 
 
 def send(device: Device, block: Block, offset: int, contents: Tensor) -> None:
@@ -66,23 +67,25 @@ def download(source: Tensor) -> Tensor:
     if source.numel():
         if is_oversized(source):
             return result.copy_(host_view(source))
-        source, gpu = private.without_lazy_flags(source), block_of(source).form.gpu
-        gpu.device.commands.check_alive()
-        if not _is_transferable(source):
-            storage = source.untyped_storage()
-            if source.nbytes > storage.nbytes():  # elements repeat, and need cross only once
-                stored = download(source.as_strided((storage.nbytes() // source.itemsize,), (1,), 0))
-                spread = stored.as_strided(source.size(), source.stride(), source.storage_offset())
-                private.without_lazy_flags(result).copy_(spread)
-                return result
-            source = _assign(tensors.empty(gpu, source.size(), source.dtype, strides), source)
-        contents = _as_bytes(private.without_lazy_flags(result), source)
-        with gpu.device.lock:
-            offset = source.data_ptr() & OFFSET_MASK
-            for start, window in gpu.device.transfers.download(block_of(source), offset, source.nbytes):
-                contents[start : start + len(window)] = torch.frombuffer(window, dtype=torch.uint8)
-            gpu.device.check()
+        gpu = block_of(source).form.gpu
+        with gpu.device.lock:  # or another thread could rearrange the block
+            _download(gpu, private.without_lazy_flags(result), private.without_lazy_flags(source))
     return result
+
+
+def _download(gpu: devices.Gpu, target: Tensor, source: Tensor) -> None:
+    gpu.device.commands.check_alive()
+    if not _is_transferable(source):
+        storage = source.untyped_storage()
+        if source.nbytes > storage.nbytes():  # elements repeat, and need cross only once
+            stored = download(source.as_strided((storage.nbytes() // source.itemsize,), (1,), 0))
+            target.copy_(stored.as_strided(source.size(), source.stride(), source.storage_offset()))
+            return
+        source = _assign(tensors.empty(gpu, source.size(), source.dtype, target.stride()), source)
+    contents, offset = _as_bytes(target, source), source.data_ptr() & OFFSET_MASK
+    for start, window in gpu.device.transfers.download(block_of(source), offset, source.nbytes):
+        contents[start : start + len(window)] = torch.frombuffer(window, dtype=torch.uint8)
+    gpu.device.check()
 
 
 def upload(source: Tensor, device: torch.device) -> Tensor:
