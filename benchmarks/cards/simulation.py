@@ -136,7 +136,7 @@ class Card:
         selection.adapters()[:] = [replace(adapter, total_memory=_MEMORY, max_allocation=_MEMORY)]
         parts = {
             "Programs": _Disassembler,
-            "Heap": lambda *_, **__: _Heap(self.memory),
+            "Heap": lambda *_: _Heap(self.memory),
             "Commands": lambda *_: _Commands(self._launch),
             "Timeline": lambda *_: None,
         }

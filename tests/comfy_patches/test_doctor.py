@@ -105,3 +105,11 @@ def test_gpu_that_lacks_a_feature(software_only, monkeypatch):
     old = dataclasses.replace(software, name="Old card", kind="discrete", missing=("bufferDeviceAddress",))
     monkeypatch.setattr(vk_runtime, "adapters", lambda: [old, software])
     assert "Old card lacks bufferDeviceAddress" in software_only()
+
+
+def test_the_summary_says_which_driver_would_be_faster(open_device):
+    def summary(**reports):
+        return "\n".join(selection.Gpu(0, open_device(reports=reports, VKRT_VALIDATE="0"), {}).summary())
+
+    assert "would be faster" not in summary()
+    assert "would be faster: Mesa 26.1" in summary(faster_driver="Mesa 26.1")

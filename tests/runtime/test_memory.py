@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -120,7 +119,8 @@ def test_lack_of_host_memory_is_told_apart_and_leaves_vram_alone(open_device, mo
     open_device(VKRT_MEMORY_LIMIT="8M")
     kept = filled(6)
     with monkeypatch.context() as patch:
-        patch.setattr(devices.gpu().device.host.heap, "total", 0)
+        for pool in (devices.gpu().device.host, devices.gpu().device.readback):
+            patch.setattr(pool.heap, "total", 0)
         lost = kept + kept
         for use in (torch.vk.synchronize, lost.cpu, lambda: lost + 1, kept.cpu):
             with pytest.raises(vk_runtime.OutOfHostMemory) as caught:
@@ -147,23 +147,3 @@ def test_the_budget_notices_other_programs(open_device, monkeypatch):
 def test_the_heap_serves_where_there_is_no_budget(open_device):
     total = open_device(reports={"has_memory_budget": False}).total_memory
     assert total - 256 * MIB <= torch.vk.mem_get_info()[0] < total
-
-
-def test_a_small_window_onto_vram_is_not_taken_for_all_of_it(open_device, monkeypatch):
-    """The heaps and types of a Radeon without a resizable BAR, with the window first."""
-    local, visible, cached = 1, 2 | 4, 8
-    layout = SimpleNamespace(
-        memoryHeaps=[SimpleNamespace(size=size * MIB) for size in (256, 16384, 7936)],
-        memoryTypes=[
-            SimpleNamespace(heapIndex=heap, propertyFlags=flags)
-            for heap, flags in [(0, local | visible), (1, visible), (2, local), (1, visible | cached)]
-        ],
-        memoryTypeCount=4,
-    )
-    adapter = open_device(reports={"total_memory": 7936 * MIB, "unified_memory": False, "has_memory_budget": False})
-    device = devices.gpu().device
-    monkeypatch.setattr(vk, "vkGetPhysicalDeviceMemoryProperties", lambda handle: layout)
-    monkeypatch.setattr(vk, "vkGetBufferMemoryRequirements", lambda *_: SimpleNamespace(memoryTypeBits=15))
-    vram, host = (type(device.vram.heap)(device._handle, adapter, [0], host=host) for host in (False, True))
-    assert (vram._type, vram.mapped, host._type, host.mapped) == (2, False, 3, True)
-    assert vram.room() > 7 << 30

@@ -53,6 +53,7 @@ class Gpu:
         free, total = vk.mem_get_info(self.index)
         return [
             f"device: vk:{self.index} {adapter.name} ({adapter.kind}), driver {adapter.driver} {adapter.driver_info}",
+            *[f"would be faster: {adapter.faster_driver}"] * bool(adapter.faster_driver),
             f"tier: {adapter.tier}",
             f"precisions: {self.precisions}",
             f"VRAM: {free / GIBIBYTE:.2f} of {total / GIBIBYTE:.2f} GiB free, from {self.vram_source}",

@@ -2,9 +2,11 @@
 
 import functools
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from . import memory_types
 from .api import NO_DRIVER, chain, instance, vk
 from .errors import VulkanError, VulkanUnavailable
 from .features import REQUIRED, Features
@@ -55,6 +57,10 @@ class Adapter:
     api_version: str
     missing: tuple[str, ...]
     """Required features that it lacks. The fields below mean something only when there are none."""
+    mesa: tuple[int, ...] = ()
+    """The release of Mesa that the driver is part of, if it is."""
+    faster_driver: str = ""
+    """For the user: which driver would be faster on this GPU, and why."""
     total_memory: int = 0
     has_memory_budget: bool = False
     unified_memory: bool = False
@@ -67,6 +73,7 @@ class Adapter:
     accumulators_per_thread: int = 64
     """Accumulator registers per thread before the compiler spills, or too few subgroups fit to hide latency."""
     subgroup_size: int = 0
+    min_subgroup_size: int = 0
     matrix_subgroup_size: int = 0
     matrix_shape: MatrixShape | None = None
     bf16_matrix: bool = False
@@ -82,6 +89,8 @@ class Adapter:
     """One instruction adds two fp16 products to an fp32 sum."""
     int8_dot: bool = False
     """One instruction adds four int8 products to an int32 sum."""
+    mixed_sign_dot: bool = False
+    """It also multiplies signed bytes by unsigned ones. On AMD that came with the matrix cores."""
     float64: bool = False
     keeps_non_finite: bool = False
     timestamp_period: float = 0.0
@@ -166,8 +175,6 @@ def describe(index: int) -> Adapter:
         handle, chain(general, one, two, *(structure for name, structure in optional.items() if name in offered))
     )
     features = Features(offered).query(handle)
-    memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
-    heaps = [memory.memoryHeaps[heap] for heap in range(memory.memoryHeapCount)]
 
     shape = int8_shape = None
     if features >= _MATRIX_FEATURES and sizes.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
@@ -177,14 +184,17 @@ def describe(index: int) -> Adapter:
         if "shaderInt8" in features:
             shapes = _matrix_shapes(handle, vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR)
             int8_shape = max(shapes, default=None)
+    release = re.match(r"Mesa (\d+\.\d+\.\d+)", _text(two.driverInfo))
     software = _KINDS[core.deviceType] == "cpu"
+    unified = software or _KINDS[core.deviceType] == "integrated"
     return identity(
         driver=_DRIVERS.get(two.driverID, _text(two.driverName)),
         driver_info=_text(two.driverInfo),
+        mesa=tuple(map(int, release[1].split("."))) if release else (),
         missing=tuple(name for name in REQUIRED if name not in features),
-        total_memory=max((heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT), default=0),
+        total_memory=sum(each.heap_size for each in memory_types.for_tensors(memory_types.offered(handle), unified)),
         has_memory_budget="VK_EXT_memory_budget" in offered,
-        unified_memory=software or _KINDS[core.deviceType] == "integrated",
+        unified_memory=unified,
         max_allocation=min(one.maxMemoryAllocationSize, buffers.maxBufferSize or one.maxMemoryAllocationSize),
         max_groups=limits.maxComputeWorkGroupCount[0],
         max_threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
@@ -195,6 +205,7 @@ def describe(index: int) -> Adapter:
         or (software and os.cpu_count())
         or _ASSUMED_COMPUTE_UNITS,
         subgroup_size=one.subgroupSize,
+        min_subgroup_size=sizes.minSubgroupSize or one.subgroupSize,
         matrix_subgroup_size=min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize),
         matrix_shape=shape,
         bf16_matrix=shape is not None
@@ -206,6 +217,7 @@ def describe(index: int) -> Adapter:
         fp16_subnormals=bool(two.shaderDenormPreserveFloat16),
         fp16_dot={"shaderFloat16", "shaderMixedFloatDotProductFloat16AccFloat32"} <= features,
         int8_dot="shaderIntegerDotProduct" in features and bool(dots.integerDotProduct4x8BitPackedSignedAccelerated),
+        mixed_sign_dot=bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
         float64="shaderFloat64" in features,
         keeps_non_finite=bool(two.shaderSignedZeroInfNanPreserveFloat32),
         timestamp_period=limits.timestampPeriod * 1e-9,

@@ -15,7 +15,7 @@ from .memory import Block, Pool
 from .programs import Programs
 from .queue import Queue
 from .timeline import Timeline
-from .transfer import Transfers
+from .transfer import READBACK_BYTES, Transfers
 
 _HOST_CHUNK = 32 << 20  # the driver pins and clears all of a chunk, which takes long
 
@@ -58,10 +58,11 @@ class Device:
         timelines = Timeline(self._handle, *computing), Timeline(self._handle, *uploading)
         timestamp_bits = families[computing[0]].timestampValidBits
         self.commands = Commands(self._handle, adapter, timelines, timestamp_bits, self.programs.layout)
-        self.vram = Pool(Heap(self._handle, adapter, list(counts), host=False), self.commands.wait)
-        self.host = Pool(Heap(self._handle, adapter, list(counts), host=True), self.commands.wait, _HOST_CHUNK)
+        self.vram = Pool(Heap(self._handle, adapter, list(counts), "tensors"), self.commands.wait)
+        self.host = Pool(Heap(self._handle, adapter, list(counts), "host"), self.commands.wait, _HOST_CHUNK)
+        self.readback = Pool(Heap(self._handle, adapter, list(counts), "readback"), self.commands.wait, READBACK_BYTES)
         self.queue = Queue(self.commands, self.programs, self.vram, self.host)
-        self.transfers = Transfers(self.queue, self.commands, self.vram, self.host)
+        self.transfers = Transfers(self.queue, self.commands, self.vram, self.host, self.readback)
 
         self.fault = Block(4, alive=True)
         """A word of host memory that a kernel sets when it meets an index out of range."""
@@ -101,5 +102,6 @@ class Device:
             self.programs.close()
             self.vram.close()
             self.host.close()
+            self.readback.close()
             vk.vkDestroyDevice(self._handle, None)
             self._handle = None

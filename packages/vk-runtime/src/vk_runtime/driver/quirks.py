@@ -1,5 +1,6 @@
 """Everything that we know of particular vendors and drivers. No other file may ask who made a GPU."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,9 +19,45 @@ class Quirk:
 
 QUIRKS = [
     Quirk(
-        applies=lambda adapter: adapter.driver in ("amd", "amdvlk") and not adapter.bf16_matrix,
+        applies=lambda adapter: (
+            adapter.driver in ("amd", "amdvlk") and not (adapter.mixed_sign_dot or adapter.bf16_matrix)
+        ),
         sets=NO_MATRIX,
-        because="the driver lists cooperative matrices on cards that only emulate them; bf16 marks real matrix cores",
+        because="the driver lists cooperative matrices on cards that only emulate them; these two mark real ones",
+    ),
+    Quirk(
+        applies=lambda adapter: (
+            adapter.driver == "anv" and adapter.min_subgroup_size == 8 and not re.search("DG2|ATS|ARL", adapter.name)
+        ),
+        sets=NO_MATRIX,
+        because="Mesa 25.0 lists cooperative matrices on Iris Xe and Meteor Lake, which only emulate them",
+    ),
+    Quirk(
+        applies=lambda adapter: (
+            adapter.driver == "radv" and adapter.mesa < (26, 1) and adapter.int8_dot and not adapter.mixed_sign_dot
+        ),
+        sets={
+            "faster_driver": "Mesa 26.1 or newer lets this GPU sum two fp16 products in fp32 with one instruction. "
+            "That doubles its peak wherever sums must stay in fp32."
+        },
+        because="VK_VALVE_shader_mixed_float_dot_product came with 26.1, for the chips that have dot4",
+    ),
+    Quirk(
+        applies=lambda adapter: (
+            adapter.matrix_shape is None
+            and adapter.int8_matrix_shape is None
+            and adapter.mesa < (26, 1)
+            and (
+                adapter.mixed_sign_dot
+                if adapter.driver == "radv"
+                else adapter.driver == "anv" and "DG2" in adapter.name
+            )
+        ),
+        sets={
+            "faster_driver": "Mesa 26.1 or newer can use this GPU's matrix cores, which this driver leaves idle. "
+            "Their peak is at least twice as high."
+        },
+        because="Debian 12's Mesa offers no cooperative matrices at all, and Debian 13's none on RDNA4",
     ),
     Quirk(
         applies=lambda adapter: adapter.driver in ("nvidia", "nvk"),
