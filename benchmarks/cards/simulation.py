@@ -112,7 +112,8 @@ class _Commands(Commands):
     def __init__(self, launched: Callable[[Step, list[int]], None]) -> None:
         self._launched = launched
         self.epoch, self.finished = 1, sys.maxsize
-        self.lost = self.timings = self.upload_timeline = None  # type: ignore[assignment]
+        self.lost = self.timings = None
+        self.timeline = self.upload_timeline = mock.Mock(submitted=0)
 
     def dispatch(self, step: Step, addresses: list[int]) -> None:
         self._launched(step, addresses)
