@@ -115,8 +115,9 @@ class _Commands(Commands):
         self.lost = self.timings = None
         self.timeline = self.upload_timeline = mock.Mock(submitted=0)
 
-    def dispatch(self, step: Step, addresses: list[int]) -> None:
+    def dispatch(self, step: Step, addresses: list[int], first: int) -> int:
         self._launched(step, addresses)
+        return step.groups
 
     def copy(self, step: Step, source: Span, start: int, target: Span, to: int, nbytes: int) -> None:
         target.window(to, nbytes)[:] = source.window(start, nbytes)
