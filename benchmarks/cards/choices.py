@@ -8,11 +8,13 @@ from unittest import mock
 import torch
 
 from vk_runtime.backend import devices
-from vk_runtime.kernels.attention import blocks, flash
-from vk_runtime.kernels.attention.blocks import Block
+from vk_runtime.kernels.attention import blocks
+from vk_runtime.kernels.attention.workgroup import Block, for_block
 from vk_runtime.kernels.core.plan import Plan
-from vk_runtime.kernels.gemm import gemm, tiles, winograd
-from vk_runtime.kernels.gemm.engines import Engine, Tile, engine_for
+from vk_runtime.kernels.gemm import cost_model, tiles, winograd
+from vk_runtime.kernels.gemm import engines as runtime_engines
+from vk_runtime.kernels.gemm.engines import ENGINES, FMA, Engine
+from vk_runtime.kernels.gemm.workgroup import Tile
 
 
 @dataclass(frozen=True)
@@ -23,19 +25,24 @@ class Choice:
     block: Block | None = None
 
     def __str__(self) -> str:
-        parts = (self.engine.name.lower(), str(self.dtype).removeprefix("torch."), self.tile or self.block or "")
+        parts = (
+            self.engine.name.lower().replace(" ", "-"),
+            str(self.dtype).removeprefix("torch."),
+            self.tile or self.block or "",
+        )
         return " ".join(map(_short, parts)).strip()
 
     @contextlib.contextmanager
     def forced(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for module in (gemm, flash):
-                stack.enter_context(mock.patch.object(module, "engine_for", return_value=self.engine))
+            stack.enter_context(mock.patch.object(runtime_engines, "choose", return_value=self.engine))
             stack.enter_context(mock.patch.object(winograd, "pays", return_value=False))
             if self.tile:
-                stack.enter_context(mock.patch.object(tiles, "choose", return_value=(0.0, self.tile, 1)))
+                stack.enter_context(
+                    mock.patch.object(cost_model, "choose", return_value=(0.0, cost_model.Schedule(self.tile)))
+                )
             if self.block:
-                stack.enter_context(mock.patch.object(flash, "_choose", return_value=self.block))
+                stack.enter_context(mock.patch.object(blocks, "choose", return_value=self.block))
             stack.callback(devices.changed)
             devices.changed()
             yield
@@ -50,25 +57,23 @@ def _short(value: object) -> str:
 
 def engines() -> list[Choice]:
     """Each engine that the card offers, with each dtype that it takes."""
-    plan, adapter = Plan(devices.gpu()), devices.gpu().device.adapter
-    halves = (torch.float16, torch.bfloat16)
-    found = [Choice(engine_for(plan, dtype, "linear"), dtype) for dtype in halves]
-    found += [Choice(Engine.PAIRS, torch.float16)] * adapter.fp16_dot
-    return list(dict.fromkeys([*found, *(Choice(Engine.PLAIN, dtype) for dtype in (torch.float16, torch.float32))]))
+    adapter = devices.gpu().device.adapter
+    found = [Choice(engine, engine.operand) for engine in ENGINES if engine.offered(adapter)]
+    return [*found, Choice(FMA, torch.float16), Choice(FMA, torch.bfloat16)]
 
 
 def with_tiles(choice: Choice, tuning: bool) -> list[Choice]:
     """The default tiles, the fastest first; with `tuning`, all that it tries."""
     plan = Plan(devices.gpu())
-    listed = tiles.candidates(plan.adapter, choice.engine) if tuning else tiles.paces(plan, choice.engine)
+    listed = tiles.candidates(plan.adapter, choice.engine) if tuning else tiles.in_use(plan, choice.engine)
     return [Choice(choice.engine, choice.dtype, tile=tile) for tile in listed]
 
 
 def with_blocks(choice: Choice, head: int, tuning: bool) -> list[Choice]:
     """The default block for heads of this size; with `tuning`, all that it tries."""
     plan, engine, dtype = Plan(devices.gpu()), choice.engine, choice.dtype
-    listed = [flash._choose(plan, engine, head, head, dtype)]
+    listed = [blocks.choose(plan, engine, head, head)]
     if tuning:
         listed = blocks.candidates(plan.adapter, engine, head)
-    fitting = [block for block in listed if flash.arrange(plan, engine, block, head, head, dtype).fits(plan.adapter)]
+    fitting = [block for block in listed if for_block(plan, engine, block, head, head).fits(plan.adapter)]
     return [Choice(engine, dtype, block=block) for block in fitting]

@@ -1,4 +1,4 @@
-"""Rescaled bf16 and Winograd serve only large problems. Here they are made to take small and awkward ones."""
+"""Scaled bf16 and Winograd serve only large problems. Here they are made to take small and awkward ones."""
 
 import pytest
 import torch
@@ -7,15 +7,15 @@ import torch.nn.functional as F
 import vk_runtime
 from conftest import fresh_device
 from runtime.checks import check, seeded
-from vk_runtime.kernels.gemm import scaling, winograd
+from vk_runtime.kernels.gemm import engines, winograd
 
 attend = F.scaled_dot_product_attention
 
 
 @pytest.fixture(scope="module", autouse=True)
-def fp16_matrix_units():
+def fp16_matrix_cores():
     with pytest.MonkeyPatch.context() as patch, fresh_device({"bf16_matrix": False}):
-        patch.setattr(scaling, "_WORTH_TWO_PASSES", 2)
+        patch.setattr(engines, "_WORTH_SCALING", 2)
         patch.setattr(winograd, "_MARGIN", 0.0)
         yield
 
@@ -39,7 +39,7 @@ def normal(*shapes, dtype=torch.bfloat16, size=1.0):
         (F.conv_transpose2d, [(2, 8, 5, 6), (8, 3, 2, 2), (6,)], {"stride": 2, "groups": 2}),
     ],
 )
-def test_rescaled_products(function, shapes, options):
+def test_scaled_gemms(function, shapes, options):
     check_by_way_of("reduce", function, *normal(*shapes, size=2.0**20), **options)
 
 
@@ -57,7 +57,7 @@ def test_rows_of_zeros_inf_or_nan_leave_the_others_alone():
         ([(2, 4, 9, 16), (1, 2, 12, 16), (1, 2, 12, 16), (9, 12)], {"enable_gqa": True}),
     ],
 )
-def test_rescaled_attention(shapes, options):
+def test_scaled_attention(shapes, options):
     check_by_way_of("reduce", attend, *normal(*shapes), noise=torch.finfo(torch.float16).eps / 2, **options)
 
 

@@ -18,16 +18,17 @@ from .backend.planning import planned
 from .backend.profile import profile
 from .driver.errors import DeviceLost, VulkanError
 from .kernels.attention import blocks
-from .kernels.attention.blocks import Block
-from .kernels.attention.flash import Attention, arrange, flash
+from .kernels.attention.flash import Attention, flash
+from .kernels.attention.workgroup import Block, for_block
 from .kernels.core import tuned
 from .kernels.core.plan import Plan
 from .kernels.core.view import View
-from .kernels.gemm import tiles
-from .kernels.gemm.engines import Engine, Tile, engine_for
+from .kernels.gemm import cost_model, engines, tiles
+from .kernels.gemm.cost_model import Problem, Schedule, TileCost
+from .kernels.gemm.engines import Engine
 from .kernels.gemm.gemm import gemm
 from .kernels.gemm.loader import strided
-from .kernels.gemm.tiles import Pace, Problem
+from .kernels.gemm.workgroup import Tile
 
 _MOST_TILES = 6  # each costs a few pipelines at the first picture
 _LEAST_GAIN = 1.005
@@ -42,7 +43,7 @@ Choice = TypeVar("Choice", Tile, Block)
 
 @dataclass
 class Outcome:
-    """What tuning found for one subject, such as the product on matrix units."""
+    """What tuning found for one subject, such as the GEMM on one engine."""
 
     subject: str
     kept: dict[str, list[float]] = field(default_factory=dict)
@@ -52,16 +53,16 @@ class Outcome:
 
 
 @planned
-def _multiply(plan: Plan, a: View, b: View, tile: Tile) -> View:
+def _multiply(plan: Plan, a: View, b: View, engine: Engine, tile: Tile) -> View:
     out = plan.empty((a.shape[0], b.shape[0]), a.dtype)
-    gemm(plan, strided(a), strided(b), Problem(1, a.shape[0], *b.shape), a.dtype, out, choice=(tile, 1))
+    gemm(plan, engine, strided(a), strided(b), Problem(1, a.shape[0], *b.shape), out, schedule=Schedule(tile))
     return out
 
 
 @planned
-def _attend(plan: Plan, query: View, key: View, value: View, block: Block) -> View:
+def _attend(plan: Plan, query: View, key: View, value: View, engine: Engine, block: Block) -> View:
     out = plan.empty(query.shape, query.dtype)
-    flash(plan, Attention(query, key, value, None, False, query.shape[-1] ** -0.5), out, 1, block=block)
+    flash(plan, engine, Attention(query, key, value, None, False, query.shape[-1] ** -0.5), out, 1, block=block)
     return out
 
 
@@ -109,6 +110,7 @@ class _Bench:
         run: Callable[..., Tensor],
         inputs: list[Tensor],
         expected: Tensor,
+        engine: Engine,
         choices: list[Choice],
         outcome: Outcome,
     ) -> list[Choice]:
@@ -116,11 +118,11 @@ class _Bench:
         inputs = [tensor.to(self._gpu.torch_device) for tensor in inputs]
         with contextlib.suppress(VulkanError):  # compiles them all at once; a failure shows again below
             for choice in choices:
-                run(*inputs, choice)
+                run(*inputs, engine, choice)
             self._gpu.device.synchronize()
         for choice in choices:
             try:
-                error = (run(*inputs, choice).cpu() - expected).abs().max() / expected.abs().max()
+                error = (run(*inputs, engine, choice).cpu() - expected).abs().max() / expected.abs().max()
                 if not error <= _TOLERANCE:
                     outcome.rejected[repr(choice)] = "it gave a wrong result"
             except DeviceLost:
@@ -130,55 +132,55 @@ class _Bench:
             self._tick()
         return [choice for choice in choices if repr(choice) not in outcome.rejected]
 
-    def _paces(self, choices: list[Tile], dtype: torch.dtype) -> dict[Tile, Pace]:
-        """From a deep and a shallow product that fill the device, and a deep one with a workgroup for each unit."""
-        deep, shallow = 2048 // self._shrink, 256 // self._shrink
+    def _costs(self, engine: Engine, choices: list[Tile]) -> dict[Tile, TileCost]:
+        """From a deep and a shallow GEMM that fill the device, and a deep one with a workgroup for each unit."""
+        deep, shallow, dtype = 2048 // self._shrink, 256 // self._shrink, engine.operand
 
-        def crowd(tile: Tile) -> int:
-            return max(2, 12 * max(1, 16384 // (tile.rows * tile.columns)) // self._shrink)
+        def waves(tile: Tile) -> int:
+            return max(2, 12 * max(1, 16384 // (tile.m * tile.n)) // self._shrink)
 
-        def run(tile: Tile, groups: int, depth: int) -> Callable[[], Tensor]:
-            across = max(size for size in range(1, math.isqrt(groups) + 1) if groups % size == 0)
-            a = self._filled(groups // across * tile.rows, depth, dtype=dtype)
-            return functools.partial(_multiply, a, self._filled(across * tile.columns, depth, dtype=dtype), tile)
+        def run(tile: Tile, groups: int, k: int) -> Callable[[], Tensor]:
+            tiles_n = max(size for size in range(1, math.isqrt(groups) + 1) if groups % size == 0)
+            a = self._filled(groups // tiles_n * tile.m, k, dtype=dtype)
+            return functools.partial(_multiply, a, self._filled(tiles_n * tile.n, k, dtype=dtype), engine, tile)
 
-        cases = [(tile, *case) for tile in choices for case in ((crowd(tile), deep), (crowd(tile), shallow), (1, deep))]
-        times = self._seconds([run(tile, each * self._units, depth) for tile, each, depth in cases])
+        cases = [(tile, *case) for tile in choices for case in ((waves(tile), deep), (waves(tile), shallow), (1, deep))]
+        times = self._seconds([run(tile, each * self._units, k) for tile, each, k in cases])
         each = iter(time / case[1] for time, case in zip(times, cases, strict=True))
-        paces = {}
+        costs = {}
         for tile, long, short, lone in zip(choices, each, each, each, strict=True):
             slope = min(max((long - short) / (deep - shallow), long / deep / 2), long / deep)
-            paces[tile] = Pace(tile.rows * tile.columns / slope, max(1.0, lone / long), long / slope - deep)
-        best = max((pace.speed for pace in paces.values()), default=1.0)
-        return {tile: pace._replace(speed=pace.speed / best) for tile, pace in paces.items()}
+            costs[tile] = TileCost(tile.m * tile.n / slope, max(1.0, lone / long), long / slope - deep)
+        best = max((cost.speed for cost in costs.values()), default=1.0)
+        return {tile: cost._replace(speed=cost.speed / best) for tile, cost in costs.items()}
 
-    def product(self, engine: Engine, dtype: torch.dtype, choices: list[Tile]) -> Outcome:
-        outcome = Outcome(tiles.subject(engine))
+    def gemm(self, engine: Engine, choices: list[Tile]) -> Outcome:
+        outcome, dtype = Outcome(tiles.subject(engine)), engine.operand
         a, b = _normal(301, 256, dtype=dtype), _normal(328, 256, dtype=dtype)
-        paces = self._paces(self._right(_multiply, [a, b], a.float() @ b.float().T, choices, outcome), dtype)
-        outcome.timed = {repr(tile): list(pace) for tile, pace in paces.items()}
-        outcome.kept = {repr(tile): list(paces[tile]) for tile in _fewest(paces, engine, self._units)}
+        costs = self._costs(engine, self._right(_multiply, [a, b], a.float() @ b.float().T, engine, choices, outcome))
+        outcome.timed = {repr(tile): list(cost) for tile, cost in costs.items()}
+        outcome.kept = {repr(tile): list(costs[tile]) for tile in _fewest(costs, engine, self._units)}
         return outcome
 
     def attention(self, engine: Engine, dtype: torch.dtype, size: int, choices: list[Block]) -> Outcome:
         outcome = Outcome(blocks.subject(engine, size))
         inputs = [_normal(2, 150, size, dtype=dtype), *_normal(2, 2, 301, size, dtype=dtype)]
         expected = F.scaled_dot_product_attention(inputs[0].float(), inputs[1].float(), inputs[2].float())
-        right = self._right(_attend, inputs, expected, choices, outcome)
+        right = self._right(_attend, inputs, expected, engine, choices, outcome)
         large = [self._filled(self._units, rows // self._shrink, size, dtype=dtype) for rows in (768, 2048, 2048)]
-        times = self._seconds([functools.partial(_attend, *large, block) for block in right])
+        times = self._seconds([functools.partial(_attend, *large, engine, block) for block in right])
         outcome.timed = {repr(block): [time] for block, time in zip(right, times, strict=True)}
         outcome.kept = dict(sorted(outcome.timed.items(), key=lambda entry: entry[1])[:1])
         return outcome
 
 
-def _fewest(paces: Mapping[Tile, Pace], engine: Engine, units: int) -> list[Tile]:
-    """A few tiles that between them serve products of many sizes nearly as well as all would."""
+def _fewest(costs: Mapping[Tile, TileCost], engine: Engine, units: int) -> list[Tile]:
+    """A few tiles that between them serve GEMMs of many sizes nearly as well as all would."""
     logs = {
         tile: torch.tensor(
-            [tiles.choose(each, {tile: pace}, engine, units)[0] for each in _TYPICAL], device="cpu"
+            [cost_model.choose(each, {tile: cost}, engine, units)[0] for each in _TYPICAL], device="cpu"
         ).log()
-        for tile, pace in paces.items()
+        for tile, cost in costs.items()
     }
     kept: list[Tile] = []
     best = torch.tensor(math.inf, device="cpu")
@@ -197,12 +199,12 @@ def tune(device: devices.DeviceLike = None, progress: Callable[[int, int], None]
     plan, adapter, done = Plan(gpu), gpu.device.adapter, itertools.count(1)
     bench = _Bench(gpu, lambda: progress(next(done), total) if progress else None)
     jobs: list[functools.partial[Outcome]] = []
-    for engine, dtype in {engine_for(plan, dtype, "linear"): dtype for dtype in (torch.float32, torch.float16)}.items():
-        jobs.append(functools.partial(bench.product, engine, dtype, tiles.candidates(adapter, engine)))
-    engine = engine_for(plan, torch.float16, "attention")
+    for engine in dict.fromkeys(engines.choose(plan, dtype, "linear") for dtype in (torch.float32, torch.float16)):
+        jobs.append(functools.partial(bench.gemm, engine, tiles.candidates(adapter, engine)))
+    engine = engines.choose(plan, torch.float16, "attention")
     for size in blocks.HEAD_SIZES[:1] if adapter.kind == "cpu" else blocks.HEAD_SIZES:
         listed = blocks.candidates(adapter, engine, size)
-        fitting = [block for block in listed if arrange(plan, engine, block, size, size, torch.float16).fits(adapter)]
+        fitting = [block for block in listed if for_block(plan, engine, block, size, size).fits(adapter)]
         jobs.append(functools.partial(bench.attention, engine, torch.float16, size, fitting))
     total = sum(len(job.args[-1]) for job in jobs)
     outcomes = [job() for job in jobs]

@@ -1,4 +1,4 @@
-"""Each format as a loader of the runtime's product."""
+"""Each format as a loader of the runtime's GEMM."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Decoder(NamedTuple):
 
 
 def decoder(plan: Plan, weight: Packed[View], dtype: torch.dtype) -> Decoder:
-    """For a product in `dtype`. The weight's `scale` and `rotation` are left to the caller."""
+    """For a GEMM in `dtype`. The weight's `scale` and `rotation` are left to the caller."""
     if weight.format == "plain":
         return _plain(weight.data, dtype)
     form = FORMATS[weight.format]

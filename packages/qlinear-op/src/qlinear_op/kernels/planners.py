@@ -9,13 +9,14 @@ import torch
 
 from vk_runtime.kernels.core.arguments import Divisor, Read
 from vk_runtime.kernels.core.expression import Expression, Result, formula
+from vk_runtime.kernels.core.integers import ceil_div
 from vk_runtime.kernels.core.kernel import BYTE_COST, Kernel
 from vk_runtime.kernels.core.plan import Plan
 from vk_runtime.kernels.core.view import View
 from vk_runtime.kernels.gemm import engines, loader, scaling
+from vk_runtime.kernels.gemm.cost_model import Problem
 from vk_runtime.kernels.gemm.gemm import gemm
 from vk_runtime.kernels.gemm.loader import CHUNK, lined_up, strided
-from vk_runtime.kernels.gemm.tiles import Problem
 
 from ..formats import Packed, check, check_product
 from .loaders import decoder, fits_fp16
@@ -34,7 +35,7 @@ def linear(plan: Plan, source: View, bias: View | None, down: View | None, up: V
     out = plan.empty((*source.shape[:-1], weight.rows), source.dtype)
     if not out.count:
         return out
-    source = lined_up(plan, source, problem.columns)
+    source = lined_up(plan, source, problem.n)
     side = _times(plan, _times(plan, source, down), up) if down and up else None
 
     gain, scale = 1.0, weight.scale
@@ -45,28 +46,29 @@ def linear(plan: Plan, source: View, bias: View | None, down: View | None, up: V
     if scale and scale.rank == 2 and scale.shape[1] > 1:
         scaled = formula("x * scale", x=source, scale=scale.select(0, 0))
         source, scale = plan.elementwise(plan.empty(source.shape, torch.float32), scaled), None
-    kind, units = KIND if weight.data.dtype.itemsize == 1 else "linear", []
+    kind, scales = KIND if weight.data.dtype.itemsize == 1 else "linear", []
     if weight.format == "plain":
-        weight = weight._replace(data=_by_rows(plan, weight.data, problem.rows))
-    if weight.depth and scaling.pays(plan, source.dtype, kind, min(problem.rows, problem.columns)):
-        source, row_units = scaling.in_fp16(plan, source, [source.rank - 1])
-        units = [row_units]
+        weight = weight._replace(data=_by_rows(plan, weight.data, problem.m))
+    engine = engines.choose(plan, source.dtype, kind, problem.reuse)
+    if engine.scales(source.dtype):
+        source, a_scales = scaling.in_fp16(plan, source, [source.rank - 1])
+        scales = [a_scales]
         if not fits_fp16(weight):
             bare = weight._replace(scale=None, rotation=0)
             data = bare.data if bare.format == "plain" else dequantize(plan, torch.bfloat16, *bare)
-            data, column_units = scaling.in_fp16(plan, data, [1])
-            weight, units = Packed(data, "plain", weight.rows, weight.depth), [row_units, column_units.move(1, 0)]
-    if _pays_to_unpack(plan, weight, source.dtype, problem.rows):
+            data, b_scales = scaling.in_fp16(plan, data, [1])
+            weight, scales = Packed(data, "plain", weight.rows, weight.depth), [a_scales, b_scales.move(1, 0)]
+    if _pays_to_unpack(engine, weight, source.dtype, problem.m):
         data = dequantize(plan, source.dtype, *weight._replace(scale=None, rotation=0))
         weight, kind = Packed(data, "plain", weight.rows, weight.depth), "linear"
     b = decoder(plan, weight, source.dtype)
 
-    value = _scaled(gain * b.gain, scale and _per_row(scale))
-    value = scaling.descaled(value, *units) if units else value
+    epilogue = _scaled(gain * b.gain, scale and _per_row(scale))
+    epilogue = scaling.descaled(epilogue, *scales) if scales else epilogue
     for addend in (bias, side):
         if addend:
-            value = formula("sum + addend", sum=value, addend=addend)
-    gemm(plan, strided(source), b.loader, problem, source.dtype, out, value, kind)
+            epilogue = formula("sum + addend", sum=epilogue, addend=addend)
+    gemm(plan, engine, strided(source), b.loader, problem, out, epilogue, kind)
     return out
 
 
@@ -75,12 +77,12 @@ def dequantize(plan: Plan, dtype: torch.dtype, *fields: Any) -> View:
     check(weight)
     out = plan.empty((weight.rows, weight.depth), torch.float32 if weight.rotation else dtype)
     b = decoder(plan, weight, torch.float32)
-    chunks = max(1, -(-weight.depth // CHUNK))
+    chunks = max(1, ceil_div(weight.depth, CHUNK))
     kernel = Kernel(
         _HERE / "unpack.comp",
         KIND,
         f"unpack {weight.rows}x{weight.depth} from {weight.format}",
-        groups=-(-weight.rows * chunks // _THREADS),
+        groups=ceil_div(weight.rows * chunks, _THREADS),
         cost=BYTE_COST * out.count * (out.dtype.itemsize + b.loader.element_bytes),
         arguments={
             "rows": weight.rows,
@@ -90,7 +92,7 @@ def dequantize(plan: Plan, dtype: torch.dtype, *fields: Any) -> View:
         },
         defines={"HALVES": Path(loader.__file__).with_name("halves.glsl")}
         | b.loader.named_defines("b")
-        | engines.half_define(torch.float16),
+        | engines.FMA.defines,
         threads=_THREADS,
         width=1 if weight.depth % CHUNK else CHUNK,
     )
@@ -99,13 +101,13 @@ def dequantize(plan: Plan, dtype: torch.dtype, *fields: Any) -> View:
     return _rotate(plan, out, weight.rotation, weight.rotation**-0.5, dtype) if weight.rotation else out
 
 
-def _pays_to_unpack(plan: Plan, weight: Packed[View], dtype: torch.dtype, uses: int) -> bool:
-    """Every row of tiles decodes the whole weight again. Past some number, one pass through a temporary is cheaper."""
+def _pays_to_unpack(engine: engines.Engine, weight: Packed[View], dtype: torch.dtype, uses: int) -> bool:
+    """Every tile along M decodes the whole weight again. Past some number, one pass through a temporary is cheaper."""
     if dtype.itemsize > 2 or weight.data.dtype.itemsize > 1 or 2 * weight.rows * weight.depth > _LARGEST_TEMPORARY:
         return False
     if weight.format != "plain":
         return uses >= _USES_OF_BLOCKS
-    return uses >= _USES_OF_BYTES and engines.engine_for(plan, dtype, KIND) is engines.Engine.MATRIX
+    return uses >= _USES_OF_BYTES and engine.matrix_cores
 
 
 def _weight(plan: Plan, fields: tuple[Any, ...]) -> Packed[View]:
@@ -133,8 +135,8 @@ def _by_rows(plan: Plan, data: View, uses: int) -> View:
 
 def _times(plan: Plan, source: View, factor: View) -> View:
     problem = Problem(1, math.prod(source.shape[:-1]), *factor.shape)
-    out = plan.empty((*source.shape[:-1], problem.columns), source.dtype)
-    gemm(plan, strided(source), strided(factor), problem, source.dtype, out)
+    out = plan.empty((*source.shape[:-1], problem.n), source.dtype)
+    gemm(plan, engines.choose(plan, source.dtype, "linear"), strided(source), strided(factor), problem, out)
     return out
 
 
@@ -144,7 +146,7 @@ def _rotate(plan: Plan, source: View, size: int, gain: float, dtype: torch.dtype
         _HERE / "rotate.comp",
         KIND,
         f"rotate {source.count} by {size}",
-        groups=-(-source.count // (4 * _THREADS)),
+        groups=ceil_div(source.count, 4 * _THREADS),
         cost=BYTE_COST * source.count * (source.dtype.itemsize + dtype.itemsize),
         arguments={"source": Read(source), "count": source.count},
         defines={"STAGES": size.bit_length() // 2},

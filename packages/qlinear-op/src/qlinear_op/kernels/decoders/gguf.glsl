@@ -4,24 +4,24 @@
 #include "rows.glsl"
 
 // Eight bytes. Where blocks are only two-byte aligned, they come in the three words that they touch.
-struct OWN(Eight) { uvec3 words; bool astride; };
+struct OWN(Bytes) { uvec3 words; bool misaligned; };
 
-OWN(Eight) OWN(eight)(uint64_t address) {
-    if (OWN(BLOCK_BYTES) % 16 == 0) return OWN(Eight)(load_bytes(address, 8).xyz, false);
-    bool astride = OWN(BLOCK_BYTES) % 4 != 0 && (uint(address) & 2) != 0;
+OWN(Bytes) OWN(load_eight)(uint64_t address) {
+    if (OWN(BLOCK_BYTES) % 16 == 0) return OWN(Bytes)(load_bytes(address, 8).xyz, false);
+    bool misaligned = OWN(BLOCK_BYTES) % 4 != 0 && (uint(address) & 2) != 0;
     Words words = Words(address & ~3ul);
-    return OWN(Eight)(uvec3(words.at[0], words.at[1], words.at[astride ? 2 : 1]), astride);
+    return OWN(Bytes)(uvec3(words.at[0], words.at[1], words.at[misaligned ? 2 : 1]), misaligned);
 }
 
-uvec2 OWN(bytes)(OWN(Eight) eight) { return eight.astride ? eight.words.xy >> 16 | eight.words.yz << 16 : eight.words.xy; }
+uvec2 OWN(bytes)(OWN(Bytes) loaded) { return loaded.misaligned ? loaded.words.xy >> 16 | loaded.words.yz << 16 : loaded.words.xy; }
 
 // The same field of each byte.
-uvec2 OWN(bits)(OWN(Eight) eight, uint first, uint count) {
-    return OWN(bytes)(eight) >> first & 0x01010101u * ((1u << count) - 1);
+uvec2 OWN(bits)(OWN(Bytes) loaded, uint first, uint count) {
+    return OWN(bytes)(loaded) >> first & 0x01010101u * ((1u << count) - 1);
 }
 
 // A chunk starts `at` elements into one of its block's runs of 32. A layout leaves alone what it does not need.
-struct OWN(Chunk) { uint run; uint at; uvec4 scales; OWN(Eight) low; OWN(Eight) high; };
+struct OWN(Chunk) { uint run; uint at; uvec4 scales; OWN(Bytes) low; OWN(Bytes) high; };
 struct OWN(Fields) { uvec2 codes; float zero; float scale; float offset; };
 
 #include b_LAYOUT

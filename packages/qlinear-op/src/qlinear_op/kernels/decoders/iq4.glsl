@@ -5,7 +5,7 @@ const bool OWN(HAS_FACTORS) = OWN(BLOCK) == 256;
 
 void OWN(load)(uint64_t block, uint run, uint at, inout OWN(Chunk) chunk) {
     chunk.scales = load_bytes(block, OWN(HAS_FACTORS) ? 8 : 2);
-    chunk.low = OWN(eight)(block + ((OWN(HAS_FACTORS) ? 8 : 2) + run * 16 + at % 16));
+    chunk.low = OWN(load_eight)(block + ((OWN(HAS_FACTORS) ? 8 : 2) + run * 16 + at % 16));
 }
 
 // Looks up four codes at once, a byte each: every bit of the code chooses between the halves of what is left of the

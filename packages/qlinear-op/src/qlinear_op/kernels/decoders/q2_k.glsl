@@ -3,7 +3,7 @@
 
 void OWN(load)(uint64_t block, uint run, uint at, inout OWN(Chunk) chunk) {
     chunk.scales.xy = uvec2(load_bytes(block + 80, 4).x, load_bytes(block + (run * 2 + at / 16), 1).x);
-    chunk.low = OWN(eight)(block + (16 + run / 4 * 32 + at));
+    chunk.low = OWN(load_eight)(block + (16 + run / 4 * 32 + at));
 }
 
 OWN(Fields) OWN(fields)(uint run, uint at, OWN(Chunk) chunk) {

@@ -6,7 +6,7 @@ const bool OWN(HAS_OFFSET) = OWN(BLOCK_BYTES) % 4 == 0, OWN(HAS_FIFTH) = OWN(BLO
 void OWN(load)(uint64_t block, uint run, uint at, inout OWN(Chunk) chunk) {
     chunk.scales.x = load_bytes(block, OWN(HAS_OFFSET) ? 4 : 2).x;
     chunk.scales.y = OWN(HAS_FIFTH) ? load_bytes(block + (OWN(BLOCK_BYTES) - 20 + at / 8), 1).x : 0;
-    chunk.low = OWN(eight)(block + (OWN(BLOCK_BYTES) - 16 + at % 16));
+    chunk.low = OWN(load_eight)(block + (OWN(BLOCK_BYTES) - 16 + at % 16));
 }
 
 OWN(Fields) OWN(fields)(uint run, uint at, OWN(Chunk) chunk) {

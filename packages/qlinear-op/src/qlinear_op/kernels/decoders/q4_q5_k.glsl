@@ -5,8 +5,8 @@ const bool OWN(HAS_FIFTH) = OWN(BLOCK_BYTES) == 176;
 
 void OWN(load)(uint64_t block, uint run, uint at, inout OWN(Chunk) chunk) {
     chunk.scales = load_bytes(block, 16);
-    chunk.low = OWN(eight)(block + (OWN(BLOCK_BYTES) - 128 + run / 2 * 32 + at));
-    if (OWN(HAS_FIFTH)) chunk.high = OWN(eight)(block + (16 + at));
+    chunk.low = OWN(load_eight)(block + (OWN(BLOCK_BYTES) - 128 + run / 2 * 32 + at));
+    if (OWN(HAS_FIFTH)) chunk.high = OWN(load_eight)(block + (16 + at));
 }
 
 OWN(Fields) OWN(fields)(uint run, uint at, OWN(Chunk) chunk) {

@@ -2,7 +2,7 @@
 
 void OWN(load)(uint64_t block, uint run, uint at, inout OWN(Chunk) chunk) {
     chunk.scales.x = load_bytes(block, 2).x;
-    chunk.low = OWN(eight)(block + 2 + at);
+    chunk.low = OWN(load_eight)(block + 2 + at);
 }
 
 OWN(Fields) OWN(fields)(uint run, uint at, OWN(Chunk) chunk) {

@@ -1,47 +1,81 @@
-"""How flash attention shares out its work: the blocks to choose from, by engine and head size."""
-
-from dataclasses import dataclass
+"""The blocks that flash attention chooses from, by engine and head size."""
 
 from ...driver.adapter import Adapter
-from ..gemm.engines import Engine, Tile
-
-
-@dataclass(frozen=True)
-class MatrixBlock:
-    rows: int
-    keys: int
-    subgroups: int
-
-
-@dataclass(frozen=True)
-class PortableBlock:
-    tile: Tile
-    slice: int = 16
-    """How many keys, or pairs of keys, meet their values at a time."""
-
-    @property
-    def rows(self) -> int:
-        return self.tile.rows
-
-
-Block = MatrixBlock | PortableBlock
+from ..core import tuned
+from ..core.plan import Plan
+from ..gemm.engines import Engine
+from ..gemm.workgroup import Tile
+from .workgroup import Block, MmaBlock, SimtBlock, for_block
 
 # By the largest head that they serve, the fastest on an H100 first. The last is the leanest.
-_MATRIX = {
-    48: [(128, 128, 8), (128, 64, 4), (128, 64, 8), (64, 64, 4), (128, 32, 8), (64, 32, 4)],
-    64: [(128, 128, 8), (64, 64, 4), (128, 64, 8), (128, 32, 8), (64, 32, 4)],
-    96: [(128, 64, 8), (64, 64, 4), (128, 32, 8), (64, 32, 4), (128, 16, 8)],
-    128: [(128, 64, 8), (128, 32, 8), (64, 64, 4), (64, 32, 4), (64, 16, 4)],
-    160: [(64, 32, 4), (64, 16, 4)],
+_MMA: dict[int, list[Block]] = {
+    48: [
+        MmaBlock(m=128, n=128, subgroups=8),
+        MmaBlock(m=128, n=64, subgroups=4),
+        MmaBlock(m=128, n=64, subgroups=8),
+        MmaBlock(m=64, n=64, subgroups=4),
+        MmaBlock(m=128, n=32, subgroups=8),
+        MmaBlock(m=64, n=32, subgroups=4),
+    ],
+    64: [
+        MmaBlock(m=128, n=128, subgroups=8),
+        MmaBlock(m=64, n=64, subgroups=4),
+        MmaBlock(m=128, n=64, subgroups=8),
+        MmaBlock(m=128, n=32, subgroups=8),
+        MmaBlock(m=64, n=32, subgroups=4),
+    ],
+    96: [
+        MmaBlock(m=128, n=64, subgroups=8),
+        MmaBlock(m=64, n=64, subgroups=4),
+        MmaBlock(m=128, n=32, subgroups=8),
+        MmaBlock(m=64, n=32, subgroups=4),
+        MmaBlock(m=128, n=16, subgroups=8),
+    ],
+    128: [
+        MmaBlock(m=128, n=64, subgroups=8),
+        MmaBlock(m=128, n=32, subgroups=8),
+        MmaBlock(m=64, n=64, subgroups=4),
+        MmaBlock(m=64, n=32, subgroups=4),
+        MmaBlock(m=64, n=16, subgroups=4),
+    ],
+    160: [MmaBlock(m=64, n=32, subgroups=4), MmaBlock(m=64, n=16, subgroups=4)],
 }
-_PORTABLE = {
-    48: [(128, 64, 8, 16, 8), (64, 64, 8, 8, 8), (128, 64, 8, 32, 8), (64, 64, 16, 16, 8), (64, 32, 8, 16, 8)],
-    64: [(64, 64, 16, 16, 8), (128, 64, 16, 16, 8), (128, 64, 16, 32, 8), (64, 128, 16, 16, 16), (64, 64, 16, 16, 16)],
-    96: [(64, 64, 16, 16, 8), (128, 64, 16, 32, 8), (64, 128, 16, 16, 16), (64, 64, 16, 16, 16)],
-    128: [(64, 64, 16, 16, 8), (64, 128, 16, 16, 16), (128, 128, 16, 16, 16), (64, 64, 16, 16, 16)],
-    160: [(64, 128, 16, 16, 16), (64, 64, 16, 16, 16)],
+_SIMT: dict[int, list[Block]] = {
+    48: [
+        SimtBlock(Tile(m=128, n=64, k=8, workers_m=16, workers_n=8)),
+        SimtBlock(Tile(m=64, n=64, k=8, workers_m=8, workers_n=8)),
+        SimtBlock(Tile(m=128, n=64, k=8, workers_m=32, workers_n=8)),
+        SimtBlock(Tile(m=64, n=64, k=16, workers_m=16, workers_n=8)),
+        SimtBlock(Tile(m=64, n=32, k=8, workers_m=16, workers_n=8)),
+    ],
+    64: [
+        SimtBlock(Tile(m=64, n=64, k=16, workers_m=16, workers_n=8)),
+        SimtBlock(Tile(m=128, n=64, k=16, workers_m=16, workers_n=8)),
+        SimtBlock(Tile(m=128, n=64, k=16, workers_m=32, workers_n=8)),
+        SimtBlock(Tile(m=64, n=128, k=16, workers_m=16, workers_n=16)),
+        SimtBlock(Tile(m=64, n=64, k=16, workers_m=16, workers_n=16)),
+    ],
+    96: [
+        SimtBlock(Tile(m=64, n=64, k=16, workers_m=16, workers_n=8)),
+        SimtBlock(Tile(m=128, n=64, k=16, workers_m=32, workers_n=8)),
+        SimtBlock(Tile(m=64, n=128, k=16, workers_m=16, workers_n=16)),
+        SimtBlock(Tile(m=64, n=64, k=16, workers_m=16, workers_n=16)),
+    ],
+    128: [
+        SimtBlock(Tile(m=64, n=64, k=16, workers_m=16, workers_n=8)),
+        SimtBlock(Tile(m=64, n=128, k=16, workers_m=16, workers_n=16)),
+        SimtBlock(Tile(m=128, n=128, k=16, workers_m=16, workers_n=16)),
+        SimtBlock(Tile(m=64, n=64, k=16, workers_m=16, workers_n=16)),
+    ],
+    160: [
+        SimtBlock(Tile(m=64, n=128, k=16, workers_m=16, workers_n=16)),
+        SimtBlock(Tile(m=64, n=64, k=16, workers_m=16, workers_n=16)),
+    ],
 }
-HEAD_SIZES = tuple(_MATRIX)
+# A software driver takes minutes to compile those.
+_SOFTWARE_MMA = MmaBlock(m=32, n=8, subgroups=4)
+_SOFTWARE_SIMT = SimtBlock(Tile(m=32, n=64, k=8, workers_m=8, workers_n=16, rolled=True))
+HEAD_SIZES = tuple(_MMA)
 LARGEST_HEAD = HEAD_SIZES[-1]
 
 
@@ -50,13 +84,19 @@ def _head_class(size: int) -> int:
 
 
 def subject(engine: Engine, size: int) -> str:
-    return f"attention on {engine.name.lower()}, heads up to {_head_class(size)}"
+    return f"attention on {engine.family}, heads up to {_head_class(size)}"
 
 
 def candidates(adapter: Adapter, engine: Engine, size: int) -> list[Block]:
-    matrix = engine is Engine.MATRIX
-    if adapter.kind == "cpu":  # which takes minutes to compile the others
-        return [MatrixBlock(32, 8, 4) if matrix else PortableBlock(Tile(32, 64, 8, 8, 16, rolled=True))]
-    if matrix:
-        return [MatrixBlock(rows, keys, subgroups) for rows, keys, subgroups in _MATRIX[_head_class(size)]]
-    return [PortableBlock(Tile(*sizes)) for sizes in _PORTABLE[_head_class(size)]]
+    if adapter.kind == "cpu":
+        return [_SOFTWARE_MMA if engine.matrix_cores else _SOFTWARE_SIMT]
+    return (_MMA if engine.matrix_cores else _SIMT)[_head_class(size)]
+
+
+def choose(plan: Plan, engine: Engine, qk_size: int, v_size: int) -> Block:
+    """What tuning kept, or else the first that suits the device, or else the leanest."""
+    size, adapter = max(qk_size, v_size), plan.adapter
+    kept = tuned.recall(plan.target).get(subject(engine, size), {})
+    listed = candidates(adapter, engine, size)
+    suited = (block for block in listed if for_block(plan, engine, block, qk_size, v_size).suits(adapter))
+    return next((block for block in listed if repr(block) in kept), None) or next(suited, listed[-1])

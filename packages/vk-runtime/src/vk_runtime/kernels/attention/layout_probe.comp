@@ -1,24 +1,24 @@
-// Tells whether each thread holds the same elements of a sum as of a left operand, in the same order.
-// One subgroup computes 1 if it does.
+// Computes 1 if each thread holds the same elements of an accumulator as of an A fragment, in the same order.
+// It runs as one subgroup.
 
 #extension GL_KHR_shader_subgroup_vote : require
-#include "../gemm/cooperative.glsl"
+#include "../gemm/coopmat.glsl"
 
-shared float wide[MATRIX_ROWS * MATRIX_SIDE];
-shared Half narrow_places[MATRIX_ROWS * MATRIX_SIDE];
+shared float coordinates[MMA_M * MMA_N];
+shared Half half_coordinates[MMA_M * MMA_N];
 
 void main() {
-    for (uint place = thread; place < MATRIX_ROWS * MATRIX_SIDE; place += THREADS) {
-        wide[place] = float(place);
-        narrow_places[place] = Half(float(place));
+    for (uint place = thread; place < MMA_M * MMA_N; place += THREADS) {
+        coordinates[place] = float(place);
+        half_coordinates[place] = Half(float(place));
     }
     barrier();
-    Sum sum;
-    Left left;
-    coopMatLoad(sum, wide, 0, MATRIX_SIDE, BY_ROWS);
-    coopMatLoad(left, narrow_places, 0, MATRIX_SIDE, BY_ROWS);
-    bool same = sum.length() == left.length();
-    UNROLLED(e, min(sum.length(), left.length())) same = same && sum[e] == float(left[e]);
+    Accumulator accumulator;
+    FragmentA a;
+    coopMatLoad(accumulator, coordinates, 0, MMA_N, ROW_MAJOR);
+    coopMatLoad(a, half_coordinates, 0, MMA_N, ROW_MAJOR);
+    bool same = accumulator.length() == a.length();
+    UNROLLED(e, min(accumulator.length(), a.length())) same = same && accumulator[e] == float(a[e]);
     same = subgroupAll(same);
     if (thread == 0) epilogue(0, float[](float(same)));
 }

@@ -1,11 +1,12 @@
-// The end of a kernel: its results pass through the step's formulas, which hold whatever was fused into it, to memory.
+// The epilogue: a kernel's results pass through the step's formulas, which hold whatever was fused into it, to memory.
+// Their other inputs, such as a bias or a residual, are its operands.
 
 struct Operands { uvec2 bits[OPERANDS][WIDTH]; };
 
 #define LOAD_OPERAND(number, name, size, access) LOAD_##access(name, size, operands.bits[number])
 #define STORE_TARGET(name, size, access) STORE_##access(name, size)
 
-// Apart from epilogue(), so that a kernel can have several loads under way at once.
+// Separate from epilogue(), so that a kernel can have several loads in flight at once.
 Operands load_operands(uint position) {
     Operands operands;
     LOAD_OPERANDS

@@ -1,4 +1,4 @@
-// Division by run-time constants, and the offsets of strided views.
+// Fast divmod, by a multiplier that the host worked out, and the offsets of strided views.
 
 struct Divisor { uint value; uint multiplier; };
 
@@ -9,7 +9,7 @@ uint quotient(uint dividend, Divisor by) {
     return (high + dividend) >> uint(findMSB(by.value - 1) + 1);
 }
 
-// Takes the innermost coordinate off a position, and returns it.
+// Leaves the quotient in `position` and returns the remainder, which is its innermost coordinate.
 uint fast_divmod(inout uint position, Divisor size) {
     uint outer = quotient(position, size), coordinate = position - outer * size.value;
     position = outer;

@@ -10,6 +10,7 @@ from ...driver.launch import Code, Step
 from ...driver.programs import Shader
 from .arguments import Address, Argument, Constant, Index, Packer, Read, Write
 from .expression import Expression, Formula, Load, Result, Scalar, convert, rounded, substitute, walk
+from .integers import ceil_div
 from .source import Define, assemble
 from .storage import NATURAL_DTYPE, STORAGE, Arithmetic, storage
 from .view import Unsupported, View
@@ -78,7 +79,7 @@ def _pointwise_kernel(epilogue: Epilogue) -> Kernel:
         _POINTWISE,
         kind="copy" if is_copy else "elementwise",
         label=f"{'copy' if is_copy else 'elementwise'} {count}",
-        groups=-(-count // (threads * width)),
+        groups=ceil_div(count, threads * width),
         cost=BYTE_COST * count * sum(stored),
         arguments={"count": count},
         threads=threads,
@@ -129,11 +130,11 @@ class KernelStep(Step):
             return None
         moved = {slot: self.slots - 1 + position for position, slot in enumerate(kept)}
         # Rounding what is no longer stored keeps results the same to the bit, whether or not steps happen to fuse.
-        handed = rounded(ours.value, ours.out.dtype)
+        produced = rounded(ours.value, ours.out.dtype)
 
         def leaf(node: Load | Scalar | Result) -> Expression:
             if isinstance(node, Load):
-                return handed if node.view.slot in slots else Load(replace(node.view, slot=moved[node.view.slot]))
+                return produced if node.view.slot in slots else Load(replace(node.view, slot=moved[node.view.slot]))
             return replace(node, slot=moved[node.slot]) if isinstance(node, Scalar) else node
 
         epilogue = Epilogue(replace(theirs.out, slot=total - 1), substitute(theirs.value, leaf))

@@ -10,7 +10,7 @@ uint magnitude_bits(float x) { return floatBitsToUint(x) & 0x7fffffffu; }
 bool is_nan(float x) { return magnitude_bits(x) > INFINITY_BITS; }
 bool is_finite(float x) { return magnitude_bits(x) < INFINITY_BITS; }
 
-// Both sides are computed, where `?:` around a call becomes a branch.
+// Branch-free: both values are computed first. glslang would turn `?:` around a function call into a branch.
 uint select(bool condition, uint chosen, uint otherwise) { return condition ? chosen : otherwise; }
 
 // The unsigned code of |x| in a narrower float, not yet limited to its range.
@@ -23,7 +23,8 @@ uint narrow(float x, uint mantissa, uint bias) {
     return select(bits < 128 - bias << 23, floatBitsToUint(sum) - magic, normal);
 }
 
-// Drivers drop a conversion that is undone at once, rounding and all. They cannot know that every grid is flat.
+// Compilers drop a conversion that is undone at once, rounding and all. To stop them, this ORs in gl_WorkGroupID.y,
+// which is zero in every dispatch of ours but which they cannot know.
 uvec2 opaque(uvec2 bits) { return uvec2(bits.x | gl_WorkGroupID.y, bits.y); }
 
 vec2 unpack_f16(uint pair) { return unpackHalf2x16(pair); }

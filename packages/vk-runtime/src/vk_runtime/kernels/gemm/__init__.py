@@ -1,1 +1,1 @@
-"""One tiled product, which serves linear layers, batched products and convolutions through exchangeable loaders."""
+"""One tiled GEMM, which serves linear layers, batched matmuls and convolutions through exchangeable loaders."""

@@ -1,21 +1,18 @@
-"""Convolution in one to three dimensions, as a product with the input's patches."""
+"""Convolution in one to three dimensions, as a GEMM with implicit im2col."""
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from ..core.arguments import Argument, Divisor
 from ..core.expression import Expression, Result, formula
 from ..core.plan import Plan
 from ..core.view import View, channels_last_order
-from . import scaling, winograd
-from .engines import engine_for
+from . import engines, scaling, winograd
+from .cost_model import Problem
 from .gemm import gemm
 from .geometry import Geometry
 from .loader import CHUNK, Loader, element_defines, is_aligned, strided
-from .tiles import Problem
 
 _KIND = "convolution"
 
@@ -29,38 +26,37 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
     if not geometry.transposed:
         weight = plan.channels_last(weight)
     problem = Problem(groups, out.count // out.shape[1], out.shape[1] // groups, channels * math.prod(taps))
-    rescales = scaling.pays(plan, image.dtype, _KIND, min(problem.rows, problem.columns * math.prod(taps)))
-    rival = engine_for(plan, torch.float16 if rescales else image.dtype, _KIND)
-    if winograd.pays(image, weight, geometry, out, rival):
+    engine = engines.choose(plan, image.dtype, _KIND, min(problem.m, problem.n * math.prod(taps)))
+    if winograd.pays(image, weight, geometry, out, engine):
         winograd.convolve(plan, image, weight, bias, geometry, out)
         return
 
     if geometry.transposed:
         filters = weight.split(0, groups, channels).move(1, -1)
     else:
-        filters = weight.permute(last).split(0, groups, problem.columns)
-    filters = plan.reshape(filters, (groups, problem.columns, problem.depth))
-    target = out.permute(last).split(-1, groups, problem.columns).move(-2, 0)
+        filters = weight.permute(last).split(0, groups, problem.n)
+    filters = plan.reshape(filters, (groups, problem.n, problem.k))
+    target = out.permute(last).split(-1, groups, problem.n).move(-2, 0)
 
     def by_filter(view: View) -> View:
         """From [groups, filters]."""
         return view.strided(target.shape, [view.strides[0], *[0] * (out.rank - 1), view.strides[1]])
 
-    value: Expression | None = None
+    epilogue: Expression | None = None
     if bias is not None:
-        value = formula("sum + bias", sum=Result(), bias=by_filter(bias.split(0, groups, problem.columns)))
-    if rescales:
-        image, image_units = scaling.in_fp16(plan, image.permute(last), range(1, image.rank))
-        filters, filter_units = scaling.in_fp16(plan, filters, [2])
-        image, value = image.move(-1, 1), scaling.descaled(value, image_units, by_filter(filter_units))
+        epilogue = formula("sum + bias", sum=Result(), bias=by_filter(bias.split(0, groups, problem.n)))
+    if engine.scales(image.dtype):
+        image, image_scales = scaling.in_fp16(plan, image.permute(last), range(1, image.rank))
+        filters, filter_scales = scaling.in_fp16(plan, filters, [2])
+        image, epilogue = image.move(-1, 1), scaling.descaled(epilogue, image_scales, by_filter(filter_scales))
 
     pixels = image.permute(last).split(-1, groups, channels).move(-2, 0)
     is_linear = {*taps, *geometry.stride} == {1} and not any(geometry.padding) and image.shape[2:] == out.shape[2:]
-    a = strided(pixels, 1) if is_linear else _patches(image, taps, out, geometry, is_aligned(pixels))
-    gemm(plan, a, strided(filters, 1), problem, image.dtype, target, value, _KIND)
+    a = strided(pixels, 1) if is_linear else _im2col(image, taps, out, geometry, is_aligned(pixels))
+    gemm(plan, engine, a, strided(filters, 1), problem, target, epilogue, _KIND)
 
 
-def _patches(image: View, taps: Sequence[int], out: View, geometry: Geometry, aligned: bool) -> Loader:
+def _im2col(image: View, taps: Sequence[int], out: View, geometry: Geometry, aligned: bool) -> Loader:
     steps = geometry.stride[::-1]
     arguments: dict[str, Argument] = {
         "base": image,

@@ -1,4 +1,4 @@
-"""Plans a product of two loaders."""
+"""Plans a GEMM of two loaders."""
 
 from pathlib import Path
 
@@ -6,104 +6,122 @@ import torch
 
 from ..core.arguments import Argument, Divisor, Read
 from ..core.expression import Expression, Result, substitute
+from ..core.integers import ceil_div, round_up
 from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
+from ..core.source import Define
 from ..core.view import View
-from . import tiles
-from .engines import Tile, engine_for, half_define, multiplier
+from . import cost_model, tiles
+from .cost_model import Problem, Schedule
+from .engines import Engine
 from .loader import CHUNK, Loader
-from .tiles import Problem
+from .workgroup import for_tile
 
-MOST_VECTOR_ROWS = 4
-_BAND = 8
+MOST_GEMV_ROWS = 4
+_SWIZZLE = 8  # tiles along M that run together
 _HERE = Path(__file__).parent
 
 
 def gemm(
     plan: Plan,
+    engine: Engine,
     a: Loader,
     b: Loader,
     problem: Problem,
-    dtype: torch.dtype,
     out: View,
-    value: Expression | None = None,
+    epilogue: Expression | None = None,
     kind: str = "linear",
-    choice: tuple[Tile, int] | None = None,
+    schedule: Schedule | None = None,
 ) -> None:
-    """Emits [batches, rows, columns] into `out`, by way of `value`.
+    """Computes [batches, m, n] into `out`, by way of `epilogue`.
 
-    A 16-bit `dtype` allows both operands to be rounded to it, so each must fit its range. `choice` overrides the tile
-    and the number of parts, for tuning.
+    Both operands must fit the range of the engine's. `schedule` overrides the cost model, for tuning.
     """
     if not out.count:
         return
-    if not problem.depth:
+    if not problem.k:
         zero = plan.scalar(0.0)
-        plan.elementwise(out, substitute(value or Result(), lambda leaf: zero if isinstance(leaf, Result) else leaf))
+        plan.elementwise(out, substitute(epilogue or Result(), lambda leaf: zero if isinstance(leaf, Result) else leaf))
         return
-    batches, rows, columns, depth = problem
-    label = f"{kind} {f'{batches} of ' * (batches > 1)}{rows}x{columns}x{depth}"
-    traffic = BYTE_COST * batches * depth * (rows * a.element_bytes + columns * b.element_bytes)
-    arguments: dict[str, Argument] = {"rows": rows, "columns": columns, "depth": depth}
-    arguments |= a.named_arguments("a") | b.named_arguments("b")
-    defines = a.named_defines("a") | b.named_defines("b") | half_define(dtype)
-    adapter = plan.adapter
-
-    if rows <= MOST_VECTOR_ROWS and choice is None:
-        lanes = 4 if depth <= 16 * CHUNK else 32
-        while lanes < 256 and lanes * 2 * CHUNK <= depth and batches * columns * lanes < 4096 * adapter.compute_units:
-            lanes *= 2
-        across = -(-columns // (4 * 256 // lanes))
-        arguments["tiles"] = Divisor(across)
-        defines |= {"LANES": lanes, "ROWS": 1 << (rows - 1).bit_length()}
-        plan.launch(Kernel(_HERE / "gemv.comp", kind, label, batches * across, traffic, arguments, defines), out, value)
+    batches, m, n, k = problem
+    label = f"{kind} {f'{batches} of ' * (batches > 1)}{m}x{n}x{k}"
+    arguments = {"m": m, "n": n, "k": k} | a.named_arguments("a") | b.named_arguments("b")
+    defines = a.named_defines("a") | b.named_defines("b") | engine.defines
+    if m <= MOST_GEMV_ROWS and schedule is None:
+        traffic = BYTE_COST * batches * k * (m * a.element_bytes + n * b.element_bytes)
+        plan.launch(_gemv(plan, problem, kind, label, traffic, arguments, defines), out, epilogue)
         return
 
-    engine = engine_for(plan, dtype, kind)
-    tile, parts = choice or tiles.choose(problem, tiles.paces(plan, engine), engine, adapter.compute_units)[1:]
-    chosen = multiplier(adapter, engine, tile, dtype)
-    part_depth = -(-depth // (parts * tile.depth)) * tile.depth
-    parts = -(-depth // part_depth)
-    down, across = -(-rows // tile.rows), -(-columns // tile.columns)
+    tile, splits = (
+        schedule or cost_model.choose(problem, tiles.in_use(plan, engine), engine, plan.adapter.compute_units)[1]
+    )
+    workgroup = for_tile(plan.adapter, engine, tile)
+    split_k = round_up(ceil_div(k, splits), tile.k)
+    splits, tiles_m, tiles_n = ceil_div(k, split_k), ceil_div(m, tile.m), ceil_div(n, tile.n)
     arguments |= {
-        "tiles": Divisor(down * across),
-        "band_tiles": Divisor(_BAND * across),
-        "tiles_down": down,
+        "tiles": Divisor(tiles_m * tiles_n),
+        "swizzle_tiles": Divisor(_SWIZZLE * tiles_n),
+        "tiles_m": tiles_m,
         "batches": Divisor(batches),
-        "part_depth": part_depth,
+        "split_k": split_k,
     }
-    defines |= {"BAND": _BAND, "SHARED_QUADS": chosen.shared_quads, "RAGGED": depth % tile.depth > 0}
-    operations = 2.0 * batches * down * tile.rows * across * tile.columns * depth
-    widest = min(chosen.widest, 4) if parts > 1 else chosen.widest
+    defines |= {"SWIZZLE": _SWIZZLE, "SHARED_QUADS": workgroup.shared_quads, "RAGGED_K": k % tile.k > 0}
+    widest = min(workgroup.widest_store, 4) if splits > 1 else workgroup.widest_store
     kernel = Kernel(
         _HERE / "gemm.comp",
         kind,
-        f"{label} by {tile.rows}x{tile.columns}{f' in {parts} parts' * (parts > 1)}",
-        groups=batches * down * across * parts,
-        cost=operations / engine.value,
+        f"{label} by {tile.m}x{tile.n}{f', split-K {splits}' * (splits > 1)}",
+        groups=batches * tiles_m * tiles_n * splits,
+        cost=2.0 * batches * tiles_m * tile.m * tiles_n * tile.n * k / engine.nominal_speed,
         arguments=arguments,
-        defines=defines | chosen.defines,
-        threads=chosen.threads,
-        width=next(width for width in (widest, 4, 1) if columns % width == 0),
-        subgroup_size=chosen.subgroup_size,
+        defines=defines | workgroup.defines,
+        threads=workgroup.threads,
+        width=next(width for width in (widest, 4, 1) if n % width == 0),
+        subgroup_size=workgroup.subgroup_size,
     )
-    if parts == 1:
-        plan.launch(kernel, out, value)
+    if splits == 1:
+        plan.launch(kernel, out, epilogue)
     else:
-        plan.launch(kernel, partial := plan.empty((parts, out.count), torch.float32))
-        _sum_parts(plan, partial, out, value, kind)
+        plan.launch(kernel, partials := plan.empty((splits, out.count), torch.float32))
+        plan.launch(_split_k_reduction(partials, kind), out, epilogue)
 
 
-def _sum_parts(plan: Plan, partial: View, out: View, value: Expression | None, kind: str) -> None:
-    width, threads = 1 if out.count % 4 else 4, 256
-    kernel = Kernel(
+def _gemv(
+    plan: Plan,
+    problem: Problem,
+    kind: str,
+    label: str,
+    cost: float,
+    arguments: dict[str, Argument],
+    defines: dict[str, Define],
+) -> Kernel:
+    (batches, m, n, k), threads = problem, 256
+    lanes = 4 if k <= 16 * CHUNK else 32
+    while lanes < threads and lanes * 2 * CHUNK <= k and batches * n * lanes < 4096 * plan.adapter.compute_units:
+        lanes *= 2
+    tiles_n = ceil_div(n, 4 * threads // lanes)
+    return Kernel(
+        _HERE / "gemv.comp",
+        kind,
+        label,
+        groups=batches * tiles_n,
+        cost=cost,
+        arguments=arguments | {"tiles": Divisor(tiles_n)},
+        defines=defines | {"LANES": lanes, "TILE_M": 1 << (m - 1).bit_length()},
+        threads=threads,
+    )
+
+
+def _split_k_reduction(partials: View, kind: str) -> Kernel:
+    splits, count = partials.shape
+    width, threads = 1 if count % 4 else 4, 256
+    return Kernel(
         _HERE / "split_k_reduce.comp",
         kind,
-        f"sum of {partial.shape[0]} parts of {out.count}",
-        groups=-(-out.count // (threads * width)),
-        cost=BYTE_COST * 4 * partial.count,
-        arguments={"parts": Read(partial), "count": out.count, "part_count": partial.shape[0]},
+        f"split-K reduction {splits}x{count}",
+        groups=ceil_div(count, threads * width),
+        cost=BYTE_COST * 4 * partials.count,
+        arguments={"partials": Read(partials), "count": count, "splits": splits},
         threads=threads,
         width=width,
     )
-    plan.launch(kernel, out, value)

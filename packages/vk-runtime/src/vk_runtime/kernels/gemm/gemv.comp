@@ -1,4 +1,4 @@
-// The product for a few rows, whose speed is that of reading b once. LANES threads share the depth of four columns.
+// The GEMM for a few rows of A, whose speed is that of reading B once. LANES threads share the K of four columns.
 
 #include "operands.glsl"
 #define LANE_VALUE vec4
@@ -6,31 +6,31 @@
 
 void main() {
     uint batch = group, lane = thread % LANES;
-    uint left = (fast_divmod(batch, args.tiles) * (THREADS / LANES) + thread / LANES) * 4;
-    a_Row a_rows[ROWS];
+    uint first_n = (fast_divmod(batch, args.tiles) * (THREADS / LANES) + thread / LANES) * 4;
+    a_Row a_rows[TILE_M];
     b_Row b_rows[4];
-    vec4 sums[ROWS];
-    UNROLLED(j, 4) b_rows[j] = b_row(batch, min(left + j, args.columns - 1));
-    UNROLLED(i, ROWS) {
-        a_rows[i] = a_row(batch, min(i, args.rows - 1));
+    vec4 sums[TILE_M];
+    UNROLLED(j, 4) b_rows[j] = b_row(batch, min(first_n + j, args.n - 1));
+    UNROLLED(i, TILE_M) {
+        a_rows[i] = a_row(batch, min(i, args.m - 1));
         sums[i] = vec4(0.0);
     }
 
-    for (uint k = lane * 8; k < args.depth; k += LANES * 8) {
+    for (uint k = lane * 8; k < args.k; k += LANES * 8) {
         b_Chunk chunks[4];
         UNROLLED(j, 4) chunks[j] = b_fetch(b_rows[j], k);
-        float a[ROWS][8], b[8];
-        UNROLLED(i, ROWS) a_decode(a_fetch(a_rows[i], k), a[i]);
+        float a[TILE_M][8], b[8];
+        UNROLLED(i, TILE_M) a_decode(a_fetch(a_rows[i], k), a[i]);
         UNROLLED(j, 4) {
             b_decode(chunks[j], b);
-            UNROLLED(i, ROWS) UNROLLED(e, 8) sums[i][j] = fma(a[i][e], b[e], sums[i][j]);
+            UNROLLED(i, TILE_M) UNROLLED(e, 8) sums[i][j] = fma(a[i][e], b[e], sums[i][j]);
         }
     }
 
-    UNROLLED(i, ROWS) {
+    UNROLLED(i, TILE_M) {
         vec4 sum = sum_over_lanes(sums[i]);
-        if (i < args.rows && lane < 4 && left + lane < args.columns) {
-            epilogue((batch * args.rows + i) * args.columns + left + lane, float[](sum[lane]));
+        if (i < args.m && lane < 4 && first_n + lane < args.n) {
+            epilogue((batch * args.m + i) * args.n + first_n + lane, float[](sum[lane]));
         }
     }
 }

@@ -1,4 +1,4 @@
-// The 16-bit type that matrix units and packed dot products take, as the definition HALF names it.
+// The 16-bit type that matrix cores and dot2 take, as the definition HALF names it.
 
 #define DTYPE_f16 1
 #define DTYPE_bf16 2

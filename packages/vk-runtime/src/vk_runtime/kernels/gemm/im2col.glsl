@@ -1,5 +1,5 @@
-// Loads the patches of a convolution's input without building them. A batch is a group of channels, a row is an output
-// position, and the depth runs over the kernel's taps, with the channel innermost. Axes are listed innermost first.
+// Implicit im2col: loads a convolution's input as the A of a GEMM. A batch is a group of channels, a row is an output
+// position, and K runs over the filter's taps, with the channel innermost. Axes are listed innermost first.
 
 #include "elements.glsl"
 
@@ -50,7 +50,7 @@ OWN(Chunk) OWN(fetch)(OWN(Row) row, uint k) {
     if (OWN(find)(row, k, offset)) chunk = OWN(load_aligned)(offset);
 #else
     UNROLLED(lane, 8) {
-        if (OWN(find)(row, k + lane, offset) && k + lane < args.depth) OWN(load_one)(chunk, lane, offset);
+        if (OWN(find)(row, k + lane, offset) && k + lane < args.k) OWN(load_one)(chunk, lane, offset);
     }
 #endif
     return chunk;

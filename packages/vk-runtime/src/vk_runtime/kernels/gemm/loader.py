@@ -1,14 +1,14 @@
-"""Loaders: how a product reads an operand, as rows that run along the summed dimension, eight elements at a time.
+"""Loaders: how a GEMM reads an operand, as rows that run along K, in chunks of eight elements.
 
 A loader is a GLSL file that is included once for each operand, so it wraps every name of its own in OWN(), its
 arguments (`args.OWN(base)`) and definitions too. It declares:
 
     struct OWN(Row);    OWN(Row) OWN(row)(uint batch, uint row);          // once, before the loop
-    struct OWN(Chunk);  OWN(Chunk) OWN(fetch)(OWN(Row) row, uint k);      // only loads, a step ahead of their use
+    struct OWN(Chunk);  OWN(Chunk) OWN(fetch)(OWN(Row) row, uint k);      // only loads, as it is a prefetch
     void OWN(decode)(OWN(Chunk) chunk, out float values[8]);
     uvec4 OWN(halves)(OWN(Chunk) chunk);    // the same by pack_half(); or HALVES_BY_DECODING(OWN())
 
-`row` is always in range, and `k` is a multiple of 8 below the depth. Elements past the depth must decode to zero.
+`row` is always in range, and `k` is a multiple of 8 below K. Elements past K must decode to zero.
 """
 
 from collections.abc import Mapping
@@ -55,7 +55,7 @@ def is_aligned(view: View) -> bool:
 
 
 def strided(view: View, batch_rank: int = 0) -> Loader:
-    """Reads [*batch, *rows, depth], whatever its strides."""
+    """Reads [*batch, *rows, k], whatever its strides."""
     aligned = is_aligned(view)
     arguments: dict[str, Argument] = {
         "base": view,
@@ -63,13 +63,13 @@ def strided(view: View, batch_rank: int = 0) -> Loader:
         "rows": Index.of(view.shape[batch_rank:-1], view.strides[batch_rank:-1]),
     }
     if not aligned:
-        arguments |= {"step": view.strides[-1], "depth": view.shape[-1]}
+        arguments |= {"step": view.strides[-1], "k": view.shape[-1]}
     file = Path(__file__).with_name("strided.glsl")
     return Loader(file, arguments, element_defines(view.dtype, aligned), view.dtype.itemsize)
 
 
 def lined_up(plan: Plan, view: View, uses: int, *, transposed: bool = False) -> View:
-    """An operand, or its transpose, with its depth adjacent in memory where that is worth a copy."""
+    """An operand, or its transpose, with K adjacent in memory where that is worth a copy."""
     if transposed:
         if view.whole and view.contiguous and view.shape[-2] % CHUNK == 0 and view.shape[-1] > 1:
             # It may be a weight, so it stays that way.

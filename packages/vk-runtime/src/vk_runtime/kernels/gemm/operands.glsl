@@ -1,4 +1,4 @@
-// The two loaders of a product, as a_* and b_*.
+// The two loaders of a GEMM, as a_* and b_*.
 
 #include "halves.glsl"
 #include A_LOADER as a

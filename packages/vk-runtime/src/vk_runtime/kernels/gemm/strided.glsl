@@ -14,7 +14,7 @@ OWN(Chunk) OWN(fetch)(OWN(Row) row, uint k) {
 #else
     OWN(Chunk) chunk = OWN(zeros)();
     UNROLLED(lane, 8) {
-        if (k + lane < args.OWN(depth)) OWN(load_one)(chunk, lane, row.offset + (k + lane) * args.OWN(step));
+        if (k + lane < args.OWN(k)) OWN(load_one)(chunk, lane, row.offset + (k + lane) * args.OWN(step));
     }
     return chunk;
 #endif

@@ -1,7 +1,7 @@
 """3x3 convolution in a quarter of the multiplications, by Winograd's F(4x4, 3x3) in fp32.
 
 Its error is some 1e-6 of the largest result, far below the rounding of the 16-bit types for which it is used. Taps in
-time become more channels. Scratch memory is bounded by working in bands of tiles and of filters.
+time become more channels. Scratch memory is bounded by working in slices of the tiles and the filters.
 """
 
 import math
@@ -11,27 +11,28 @@ import torch
 
 from ..core.arguments import Argument, Divisor, Read
 from ..core.expression import Expression, Result, formula
+from ..core.integers import ceil_div, round_up
 from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
 from ..core.storage import storage
 from ..core.view import View, channels_last_order
-from .engines import Engine
+from .cost_model import Problem
+from .engines import FMA, Engine
 from .gemm import gemm
 from .geometry import Geometry
 from .loader import CHUNK, is_aligned, strided
-from .tiles import Problem
 
 _POINTS = 36
 _KIND = "convolution"
 _THREADS, _WIDTH = 128, 2
-_BAND_UNIT = 128
+_SLICE_UNIT = 128
 _MOST_SCRATCH = 128 << 20  # bytes, for each of three buffers
 _MARGIN = 1.2
 
 
 def _tiles(out: View) -> tuple[int, int, int]:
-    """Across, down and in time."""
-    return -(-out.shape[-1] // 4), -(-out.shape[-2] // 4), math.prod(out.shape[2:-2])
+    """How many 4x4 tiles there are along the width, the height and time."""
+    return ceil_div(out.shape[-1], 4), ceil_div(out.shape[-2], 4), math.prod(out.shape[2:-2])
 
 
 def pays(image: View, weight: View, geometry: Geometry, out: View, rival: Engine) -> bool:
@@ -42,16 +43,16 @@ def pays(image: View, weight: View, geometry: Geometry, out: View, rival: Engine
     if not is_aligned(image.move(1, -1)) or out.shape[1] % CHUNK:
         return False
     filters, depth, tiles = weight.shape[0], weight.count // weight.shape[0] // 9, out.shape[0] * math.prod(_tiles(out))
-    products = 2 * _POINTS * -(-tiles // 64) * 64 * filters * depth
+    products = 2 * _POINTS * round_up(tiles, 64) * filters * depth
     traffic = BYTE_COST * 8 * _POINTS * (tiles * (depth + filters) + filters * depth)
-    return _MARGIN * (products + traffic) < 2 * out.count * 9 * depth / rival.value
+    return _MARGIN * (products + traffic) < 2 * out.count * 9 * depth / rival.nominal_speed
 
 
-def _band(count: int, elements_each: int, budget: int) -> int:
-    """Equal bands, as few as the budget allows."""
-    most = max(1, budget // (4 * _POINTS * elements_each * _BAND_UNIT))
-    units = -(-count // _BAND_UNIT)
-    return min(count, -(-units // -(-units // most)) * _BAND_UNIT)
+def _slice(count: int, elements_each: int, budget: int) -> int:
+    """The length of equal slices, as few as the budget allows."""
+    most = max(1, budget // (4 * _POINTS * elements_each * _SLICE_UNIT))
+    units = ceil_div(count, _SLICE_UNIT)
+    return min(count, ceil_div(units, ceil_div(units, most)) * _SLICE_UNIT)
 
 
 def _transform(
@@ -60,7 +61,7 @@ def _transform(
     count: int,
     arguments: dict[str, Argument],
     out: View,
-    value: Expression | None = None,
+    epilogue: Expression | None = None,
     partial: bool = False,
     **defines: str,
 ) -> None:
@@ -68,7 +69,7 @@ def _transform(
         Path(__file__).with_name(f"winograd_{name}.comp"),
         _KIND,
         f"Winograd {name} {count}",
-        groups=-(-count // (_THREADS * _WIDTH)),
+        groups=ceil_div(count, _THREADS * _WIDTH),
         cost=BYTE_COST * 5 * _POINTS * count,
         arguments={"count": count, **arguments},
         defines=defines,
@@ -76,7 +77,7 @@ def _transform(
         width=_WIDTH,
         partial=partial,
     )
-    plan.launch(kernel, out, value)
+    plan.launch(kernel, out, epilogue)
 
 
 def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry: Geometry, out: View) -> None:
@@ -97,8 +98,8 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
         "time_gap": geometry.dilation[0],
     }
     budget = min(_MOST_SCRATCH, plan.adapter.total_memory // 128)
-    columns = _band(filters, depth, budget)
-    rows = _band(tiles, max(depth, columns), budget)
+    columns = _slice(filters, depth, budget)
+    rows = _slice(tiles, max(depth, columns), budget)
     scratch = [plan.empty((_POINTS * size,), torch.float32) for size in (rows * depth, columns * depth, rows * columns)]
 
     def part(buffer: int, *shape: int) -> View:
@@ -109,7 +110,7 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
         source, taps = Read(weight.permute(last).narrow(0, left, width)), part(1, width, depth)
         _transform(plan, "taps", width * depth, {"filters": source, "channels": Divisor(channels)}, taps)
         target = out.permute(last).narrow(-1, left, width)
-        value = formula("sum + bias", sum=Result(), bias=bias.narrow(0, left, width)) if bias else None
+        epilogue = formula("sum + bias", sum=Result(), bias=bias.narrow(0, left, width)) if bias else None
         for top in range(0, tiles, rows):
             height = min(rows, tiles - top)
             inputs, products = part(0, height, depth), part(2, height, width)
@@ -117,7 +118,7 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
                 unpack = f"unpack_{storage(image.dtype).name}"
                 _transform(plan, "inputs", height * depth, patches | {"first_tile": top}, inputs, UNPACK=unpack)
             problem = Problem(_POINTS, height, width, depth)
-            gemm(plan, strided(inputs, 1), strided(taps, 1), problem, torch.float32, products, kind=_KIND)
+            gemm(plan, FMA, strided(inputs, 1), strided(taps, 1), problem, products, kind=_KIND)
             places: dict[str, Argument] = {
                 "products": Read(products),
                 "channels": Divisor(width),
@@ -125,4 +126,4 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
                 "tiles": [Divisor(size) for size in grid[:2]],
                 "sizes": out.shape[:-3:-1],
             }
-            _transform(plan, "outputs", height * width, places, target, value, partial=rows < tiles)
+            _transform(plan, "outputs", height * width, places, target, epilogue, partial=rows < tiles)

@@ -1,4 +1,4 @@
-// Transforms the 6x6 patches under a band of 4x4 output tiles, to [36][tile][tap in time][channel].
+// Transforms the 6x6 patches under a slice of the 4x4 output tiles, to [36][tile][tap in time][channel].
 // A thread takes two channels of one patch. The image is [batch][frame][y][x][channel], and sizes list x first.
 
 #include "winograd.glsl"

@@ -1,4 +1,4 @@
-// Turns a band of products, [36][tile][channel], into 4x4 tiles of the output, [batch and frame][y][x][channel].
+// Turns a slice of the GEMMs' results, [36][tile][channel], into 4x4 tiles of the output, [batch and frame][y][x][channel].
 // A thread takes two channels of one tile.
 
 #include "winograd.glsl"

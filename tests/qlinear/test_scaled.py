@@ -1,4 +1,4 @@
-"""bf16 inputs on cards whose fast multiplier takes only fp16."""
+"""bf16 inputs on cards whose fast engine takes only fp16."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from runtime.checks import assert_close, seeded
 
 
 @pytest.fixture(scope="module", autouse=True)
-def pairs():
+def dot2():
     with fresh_device({"fp16_dot": True}, VKRT_TIER="portable"):
         yield
 

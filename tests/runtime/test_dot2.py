@@ -1,4 +1,4 @@
-"""The kernels for cards that multiply pairs of fp16, with that one instruction emulated where the driver lacks it."""
+"""The kernels for cards that have dot2, with that one instruction emulated where the driver lacks it."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from runtime.checks import check, seeded
 
 
 @pytest.fixture(scope="module", autouse=True)
-def pairs():
+def dot2():
     with fresh_device({"fp16_dot": True}, VKRT_TIER="portable"):
         yield
 
@@ -28,5 +28,5 @@ def test_convolution():
 @pytest.mark.parametrize(("size", "dtype"), [(40, torch.float16), (64, torch.bfloat16)])
 def test_attention(size, dtype):
     inputs = [seeded(1, 2, 197, size, dtype=dtype, seed=seed) for seed in range(3)]
-    # The weights pass through fp16, as they do on matrix units.
+    # P passes through fp16, as it does on matrix cores.
     check(F.scaled_dot_product_attention, *inputs, kind="attention", noise=torch.finfo(torch.float16).eps / 2)

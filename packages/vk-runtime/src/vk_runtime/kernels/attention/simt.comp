@@ -1,0 +1,162 @@
+// Flash attention without matrix cores. For each tile of TILE_N keys, the GEMM's engine leaves the scores in registers.
+// They become P there, which then passes through the same shared memory, SLICE words at a time, to be multiplied by V.
+//
+// With HALF_WORDS a word holds two keys, and P is rounded to fp16 as it is on matrix cores.
+// A thread owns OWN_M queries, and of each OWN_N scores and OWN_OUTPUTS outputs, the last in runs of WIDTH.
+
+#include "../gemm/simt.glsl"
+#include "problem.glsl"
+
+const uint CHUNKS = TILE_K / CHUNK, V_CHUNKS = V_SIZE / 8, OWN_RUNS = OWN_OUTPUTS / WIDTH;
+const uint WORD_KEYS = HALF_WORDS + 1, OWN_PER_SLICE = SLICE / WORKERS_N * WORD_KEYS, SLICES = OWN_N / OWN_PER_SLICE;
+const float P_EXPONENT = HALF_WORDS * 14;  // keeps small elements of P out of fp16's subnormal range
+
+q_Chunk q_chunks[(TILE_M * CHUNKS + THREADS - 1) / THREADS];
+k_Chunk k_chunks[(TILE_N * CHUNKS + THREADS - 1) / THREADS];
+v_Chunk v_chunks[(SLICE * V_CHUNKS + THREADS - 1) / THREADS][WORD_KEYS];
+float scores[OWN_M][OWN_N], outputs[OWN_M][OWN_OUTPUTS], row_max[OWN_M], row_sum[OWN_M];
+
+void prefetch_qk(uint first_key, uint k) {
+    EACH_CHUNK(i, TILE_M, CHUNKS,
+        q_Row source = q_row(head, min(first_query + row, args.queries - 1));
+        q_chunks[i] = q_fetch(source, min(k + chunk * CHUNK, QK_SIZE - CHUNK)))
+    EACH_CHUNK(i, TILE_N, CHUNKS,
+        k_Row source = k_row(head, min(first_key + row, args.keys - 1));
+        k_chunks[i] = k_fetch(source, min(k + chunk * CHUNK, QK_SIZE - CHUNK)))
+}
+
+bool in_head(uint k, uint chunk) { return QK_SIZE % TILE_K == 0 || k + chunk * CHUNK < QK_SIZE; }
+
+void multiply_qk(uint first_key) {
+    clear_accumulators();
+    prefetch_qk(first_key, 0);
+    [[dont_unroll]] for (uint k = 0; k < QK_SIZE; k += TILE_K) {
+        EACH_CHUNK(i, TILE_M, CHUNKS, STORE_CHUNK(q, a, row, chunk, q_chunks[i], in_head(k, chunk)))
+        EACH_CHUNK(i, TILE_N, CHUNKS, STORE_CHUNK(k, b, row, chunk, k_chunks[i], in_head(k, chunk)))
+        barrier();
+        if (k + TILE_K < QK_SIZE) prefetch_qk(first_key, k + TILE_K);
+        multiply_tiles();
+        barrier();
+    }
+    scores = accumulators;
+}
+
+// A slice holds the same OWN_PER_SLICE scores of every thread, so its keys are not consecutive.
+void prefetch_values(uint first_key, uint slice) {
+    EACH_CHUNK(i, SLICE, V_CHUNKS,
+        uint j = slice * OWN_PER_SLICE + row / WORKERS_N * WORD_KEYS;
+        uint key = first_key + (j / 4 * WORKERS_N + row % WORKERS_N) * 4 + j % 4;
+        UNROLLED(n, WORD_KEYS) v_chunks[i][n] = v_fetch(v_row(head, min(key + n, args.keys - 1)), chunk * 8))
+}
+
+uint[8] value_words(v_Chunk chunks[WORD_KEYS]) {
+#if HALF_WORDS
+    return interleaved(chunks[0], chunks[1]);
+#else
+    float values[8];
+    uint words[8];
+    v_decode(chunks[0], values);
+    UNROLLED(e, 8) words[e] = floatBitsToUint(values[e]);
+    return words;
+#endif
+}
+
+void store_slice(uint slice) {
+    EACH_CHUNK(i, SLICE, V_CHUNKS,
+        uint words[8] = value_words(v_chunks[i]);
+        UNROLLED(quad, 2) tiles[V_START + row * V_PITCH + chunk * 2 + quad] =
+            uvec4(words[quad * 4], words[quad * 4 + 1], words[quad * 4 + 2], words[quad * 4 + 3]))
+    UNROLLED(j, OWN_N) if (j % WORD_KEYS == 0 && j / OWN_PER_SLICE == slice) UNROLLED(run, OWN_M / 4) {
+        uvec4 p;
+        UNROLLED(i, 4) {
+            vec2 pair = vec2(scores[run * 4 + i][j], scores[run * 4 + i][j | HALF_WORDS]);
+            p[i] = HALF_WORDS == 1 ? pack_f16(pair) : floatBitsToUint(pair.x);
+        }
+        tiles[(j % OWN_PER_SLICE / WORD_KEYS * WORKERS_N + thread_n) * P_PITCH + run * WORKERS_M + thread_m] = p;
+    }
+}
+
+void multiply_slice() {
+    K_LOOP for (uint first = 0; first < SLICE; first += 8) UNROLLED(step, 8) {
+        uint word = first + step;
+        uvec4 p[OWN_M / 4];
+        UNROLLED(run, OWN_M / 4) p[run] = tiles[word * P_PITCH + run * WORKERS_M + thread_m];
+        UNROLLED(run, OWN_RUNS) {
+            uint start = V_START + word * V_PITCH + run * WORKERS_N * WIDTH / 4;
+            uvec4 values = WIDTH == 4 ? tiles[start + thread_n] : uvec4(tiles[start + thread_n / 4][thread_n % 4]);
+            UNROLLED(i, OWN_M) UNROLLED(lane, WIDTH) {
+                uint v = run * WIDTH + lane;
+                outputs[i][v] = multiply_add(p[i / 4][i % 4], values[lane], outputs[i][v]);
+            }
+        }
+    }
+}
+
+// Replaces each of a thread's values by the sum or the maximum over the threads that share its row.
+void reduce_rows(inout float values[OWN_M], bool sum) {
+    UNROLLED(run, OWN_M / 4) {
+        vec4 own = vec4(values[run * 4], values[run * 4 + 1], values[run * 4 + 2], values[run * 4 + 3]);
+        tiles[thread_n * P_PITCH + run * WORKERS_M + thread_m] = floatBitsToUint(own);
+    }
+    barrier();
+    UNROLLED(run, OWN_M / 4) {
+        vec4 reduced = vec4(sum ? 0.0 : -INFINITY);
+        UNROLLED(other, WORKERS_N) {
+            vec4 theirs = uintBitsToFloat(tiles[other * P_PITCH + run * WORKERS_M + thread_m]);
+            reduced = sum ? reduced + theirs : max(reduced, theirs);
+        }
+        UNROLLED(i, 4) values[run * 4 + i] = reduced[i];
+    }
+    barrier();
+}
+
+// The online softmax, which leaves P in `scores`. Each thread keeps its own share of the row sum until the end.
+void softmax(uint first_key) {
+    if (needs_masking(first_key)) UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) {
+        scores[i][j] = masked(scores[i][j], first_query + row_of(i), first_key + column_of(j));
+    }
+    float raised[OWN_M] = row_max;
+    UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) raised[i] = max(raised[i], scores[i][j]);
+    reduce_rows(raised, false);
+    UNROLLED(i, OWN_M) {
+        float correction = exp2((row_max[i] - raised[i]) * exponent_scale);
+        row_max[i] = raised[i];
+        row_sum[i] *= correction;
+        UNROLLED(v, OWN_OUTPUTS) outputs[i][v] *= correction;
+        UNROLLED(j, OWN_N) {
+            scores[i][j] = exp2(fma(scores[i][j] - row_max[i], exponent_scale, P_EXPONENT));
+            row_sum[i] += scores[i][j];
+        }
+    }
+}
+
+void main() {
+    UNROLLED(i, OWN_M) {
+        row_max[i] = -LARGEST_FLOAT;
+        row_sum[i] = 0.0;
+        UNROLLED(v, OWN_OUTPUTS) outputs[i][v] = 0.0;
+    }
+
+    for (uint first_key = 0; first_key < end_key; first_key += TILE_N) {
+        multiply_qk(first_key);
+        prefetch_values(first_key, 0);
+        softmax(first_key);
+        [[dont_unroll]] for (uint slice = 0; slice < SLICES; slice++) {
+            store_slice(slice);
+            barrier();
+            if (slice + 1 < SLICES) prefetch_values(first_key, slice + 1);
+            multiply_slice();
+            barrier();
+        }
+    }
+
+    reduce_rows(row_sum, true);
+    UNROLLED(i, OWN_M) UNROLLED(run, OWN_RUNS) {
+        uint row = row_of(i), column = (run * WORKERS_N + thread_n) * WIDTH;
+        float values[WIDTH];
+        UNROLLED(lane, WIDTH) values[lane] = normalised(outputs[i][run * WIDTH + lane], row_sum[i]);
+        if (first_query + row < args.queries && column < V_SIZE) {
+            epilogue(output_corner() + row * output_pitch + column, values);
+        }
+    }
+}
