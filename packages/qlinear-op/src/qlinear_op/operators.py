@@ -6,10 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vk_runtime.backend import private
-from vk_runtime.backend.fallback import on_cpu
-from vk_runtime.backend.planning import planned
-from vk_runtime.kernels.core.view import Unsupported
+from vk_runtime.extension import Operator, Unsupported, below_autograd, on_cpu, planned
 
 from . import reference
 from .formats import FORMATS, Packed
@@ -25,7 +22,7 @@ _library.define(f"dequantize(ScalarType dtype, {_WEIGHT}) -> Tensor")
 _LINEAR, _DEQUANTIZE = torch.ops.qlinear.linear.default, torch.ops.qlinear.dequantize.default
 
 
-def _on_device(operator: private.Operator, planner: Callable[..., Any]) -> Callable[..., Tensor]:
+def _on_device(operator: Operator, planner: Callable[..., Any]) -> Callable[..., Tensor]:
     run = planned(planner)
 
     def kernel(*args: Any) -> Tensor:
@@ -42,7 +39,7 @@ def _on_device(operator: private.Operator, planner: Callable[..., Any]) -> Calla
 def _differentiable(*args: Any) -> Tensor:
     if torch.is_grad_enabled() and any(value is not None and value.requires_grad for value in args[:4]):
         return reference.linear(*args)
-    return private.below_autograd(_LINEAR, *args)
+    return below_autograd(_LINEAR, *args)
 
 
 _linear_on_device = _on_device(_LINEAR, planners.linear)
@@ -50,7 +47,7 @@ _on_device(_DEQUANTIZE, planners.dequantize)
 _library.impl(_LINEAR, reference.linear, "CompositeExplicitAutograd")
 _library.impl(_DEQUANTIZE, reference.dequantize, "CompositeExplicitAutograd")
 _library.impl(_LINEAR, _differentiable, "Autograd")
-_library.impl(_DEQUANTIZE, lambda *args: private.below_autograd(_DEQUANTIZE, *args), "Autograd")
+_library.impl(_DEQUANTIZE, lambda *args: below_autograd(_DEQUANTIZE, *args), "Autograd")
 
 
 def linear(

@@ -5,11 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from vk_runtime.kernels.core.arguments import Argument, Divisor
-from vk_runtime.kernels.core.plan import Plan
-from vk_runtime.kernels.core.source import Define
-from vk_runtime.kernels.core.view import View
-from vk_runtime.kernels.gemm.loader import Loader, element_defines, is_aligned, strided
+from vk_runtime.extension import Argument, Define, Divisor, Loader, Plan, View, element_defines, is_aligned, strided
 
 from ..formats import FORMATS, Packed, tiles_across
 

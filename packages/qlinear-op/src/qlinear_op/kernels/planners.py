@@ -7,16 +7,26 @@ from typing import Any
 
 import torch
 
-from vk_runtime.kernels.core.arguments import Divisor, Read
-from vk_runtime.kernels.core.expression import Expression, Result, formula
-from vk_runtime.kernels.core.integers import ceil_div
-from vk_runtime.kernels.core.kernel import BYTE_COST, Kernel
-from vk_runtime.kernels.core.plan import Plan
-from vk_runtime.kernels.core.view import View
-from vk_runtime.kernels.gemm import engines, loader, scaling
-from vk_runtime.kernels.gemm.cost_model import Problem
-from vk_runtime.kernels.gemm.gemm import gemm
-from vk_runtime.kernels.gemm.loader import CHUNK, lined_up, strided
+from vk_runtime.extension import (
+    BYTE_COST,
+    CHUNK,
+    Divisor,
+    Engine,
+    Expression,
+    Kernel,
+    Plan,
+    Problem,
+    Read,
+    Result,
+    View,
+    ceil_div,
+    engines,
+    formula,
+    gemm,
+    lined_up,
+    scaling,
+    strided,
+)
 
 from ..formats import Packed, check, check_product
 from .loaders import decoder, fits_fp16
@@ -90,9 +100,7 @@ def dequantize(plan: Plan, dtype: torch.dtype, *fields: Any) -> View:
             "chunks": Divisor(chunks),
             **b.loader.named_arguments("b"),
         },
-        defines={"HALVES": Path(loader.__file__).with_name("halves.glsl")}
-        | b.loader.named_defines("b")
-        | engines.FMA.defines,
+        defines=b.loader.named_defines("b") | engines.FMA.defines,
         threads=_THREADS,
         width=1 if weight.depth % CHUNK else CHUNK,
     )
@@ -101,7 +109,7 @@ def dequantize(plan: Plan, dtype: torch.dtype, *fields: Any) -> View:
     return _rotate(plan, out, weight.rotation, weight.rotation**-0.5, dtype) if weight.rotation else out
 
 
-def _pays_to_unpack(engine: engines.Engine, weight: Packed[View], dtype: torch.dtype, uses: int) -> bool:
+def _pays_to_unpack(engine: Engine, weight: Packed[View], dtype: torch.dtype, uses: int) -> bool:
     """Every tile along M decodes the whole weight again. Past some number, one pass through a temporary is cheaper."""
     if dtype.itemsize > 2 or weight.data.dtype.itemsize > 1 or 2 * weight.rows * weight.depth > _LARGEST_TEMPORARY:
         return False

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -30,8 +31,9 @@ class Engine:
 
     @property
     def defines(self) -> dict[str, Define]:
-        """What the main loop and the loaders need to know of it."""
-        return {"CHUNK": CHUNK, "HALF": "DTYPE_bf16" if self.operand == torch.bfloat16 else "DTYPE_f16"}
+        """What the main loop and the loaders need to know of it. Loaders come after `#include HALVES`."""
+        half = "DTYPE_bf16" if self.operand == torch.bfloat16 else "DTYPE_f16"
+        return {"CHUNK": CHUNK, "HALF": half, "HALVES": Path(__file__).with_name("halves.glsl")}
 
     def scales(self, dtype: torch.dtype) -> bool:
         """Whether tensors of this dtype must first be brought into its range, as scaling.py does."""

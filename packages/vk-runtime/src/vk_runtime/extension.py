@@ -1,0 +1,55 @@
+"""The interface for packages that add kernels. Nothing else below `vk_runtime` is theirs to import.
+
+A *planner* takes a `Plan` and an operator's arguments, with a `View` for each tensor, and adds steps to the plan:
+elementwise formulas, a `Kernel` of its own, or a `gemm` over its own `Loader`. `planned` makes it a function on tensors.
+"""
+
+from .backend.fallback import on_cpu
+from .backend.planning import Planner, planned
+from .backend.private import Operator, below_autograd
+from .kernels.core.arguments import Argument, Divisor, Read
+from .kernels.core.expression import Expression, Result, formula
+from .kernels.core.integers import ceil_div
+from .kernels.core.kernel import BYTE_COST, Kernel
+from .kernels.core.plan import Plan
+from .kernels.core.source import Define
+from .kernels.core.storage import FLOATS
+from .kernels.core.view import Unsupported, View
+from .kernels.gemm import engines, scaling
+from .kernels.gemm.cost_model import Problem
+from .kernels.gemm.engines import Engine
+from .kernels.gemm.gemm import gemm
+from .kernels.gemm.loader import CHUNK, Loader, element_defines, is_aligned, lined_up, strided
+
+__all__ = [
+    "BYTE_COST",
+    "CHUNK",
+    "FLOATS",
+    "Argument",
+    "Define",
+    "Divisor",
+    "Engine",
+    "Expression",
+    "Kernel",
+    "Loader",
+    "Operator",
+    "Plan",
+    "Planner",
+    "Problem",
+    "Read",
+    "Result",
+    "Unsupported",
+    "View",
+    "below_autograd",
+    "ceil_div",
+    "element_defines",
+    "engines",
+    "formula",
+    "gemm",
+    "is_aligned",
+    "lined_up",
+    "on_cpu",
+    "planned",
+    "scaling",
+    "strided",
+]
