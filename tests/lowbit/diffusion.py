@@ -22,20 +22,28 @@ def flux_weights():
     }
 
 
+def load_gguf(folder):
+    """The file that is named after its folder."""
+    import folder_paths
+    import nodes
+
+    folder_paths.add_model_folder_path("diffusion_models", str(folder))
+    node, file = nodes.NODE_CLASS_MAPPINGS["VulkanGGUFDiffusionModelLoader"], f"{folder.name}.gguf"
+    assert file in node.INPUT_TYPES()["required"]["unet_name"][0]
+    return node().load_unet(file)[0]
+
+
 def load(folder, name):
     """The model by way of its loader node, and its twin."""
     import comfy.sd
     import folder_paths
     import nodes
 
-    folder_paths.add_model_folder_path("diffusion_models", str(folder))
     if name[0] == "Q":
-        file = f"{folder.name}.gguf"
-        values = files.write_gguf(folder / file, flux_weights(), name.split("+"), "flux")
-        node = nodes.NODE_CLASS_MAPPINGS["VulkanGGUFDiffusionModelLoader"]
-        assert file in node.INPUT_TYPES()["required"]["unet_name"][0]
-        (model,) = node().load(file)
+        values = files.write_gguf(folder / f"{folder.name}.gguf", flux_weights(), name.split("+"), "flux")
+        model = load_gguf(folder)
     else:
+        folder_paths.add_model_folder_path("diffusion_models", str(folder))
         values = files.write_safetensors(folder / f"{folder.name}.safetensors", flux_weights(), name)
         (model,) = nodes.UNETLoader().load_unet(f"{folder.name}.safetensors", "default")
     return model, comfy.sd.load_diffusion_model_state_dict(values, {"dtype": torch.float32, "load_device": CPU})

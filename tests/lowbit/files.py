@@ -58,22 +58,24 @@ def quantised(tensor, name):
     return gguf_blocks(name, *tensor.shape, unit=float(tensor.std() / spread)).numpy()
 
 
-def write_gguf(path, weights, names, architecture, fields=None, packs=is_packed):
+def write_gguf(path, weights, names, architecture, fields=None, packs=None):
     """Matrices take the formats in `names` in turn. `fields` maps a method of the writer to its argument."""
-    writer, values, count = gguf.GGUFWriter(path, architecture), dict(weights), 0
+    writer, values, count = gguf.GGUFWriter(path, architecture or "none"), dict(weights), 0
+    if architecture is None:  # as from stable-diffusion.cpp
+        writer.kv_data[0].clear()
     for method, value in (fields or {}).items():
         getattr(writer, f"add_{method}")(value)
     for key, tensor in weights.items():
-        if not packs(key, tensor):
+        if not (packs or is_packed)(key, tensor):
             writer.add_tensor(key, tensor.contiguous().numpy())
             continue
-        if tensor.dim() != 2 or tensor.shape[1] % 256:
+        name, count = names[count % len(names)], count + 1
+        if tensor.dim() > 2:
             writer.add_array(f"comfy.gguf.orig_shape.{key}", list(tensor.shape))
             tensor = tensor.reshape(-1, 256)
-        name, count = names[count % len(names)], count + 1
         data, kind = quantised(tensor, name), gguf.GGMLQuantizationType[name]
         writer.add_tensor(key, data, raw_dtype=kind)
-        values[key] = torch.from_numpy(gguf.dequantize(data, kind).copy()).view(weights[key].shape)
+        values[key] = torch.from_numpy(gguf.dequantize(data, kind).copy()).float().view(weights[key].shape)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lowbit import diffusion, node_pack, text
+from lowbit import diffusion, node_pack, published, text
 from models.sides import Side
 
 
@@ -77,9 +77,16 @@ def test_kitchen_tensors_and_their_transposes(comfyui, name):
     comfyui(diffusion.multiplies_kitchen_tensors, name)
 
 
-@pytest.mark.parametrize("name", ["e4m3", "old scaled_fp8", "int8 convrot", "Q8_0+Q4_K"])
-def test_a_text_encoder_with_and_without_a_lora(comfyui, tmp_path, name):
-    comfyui(text.encodes_for_flux, tmp_path, name)
+@pytest.mark.parametrize(
+    ("name", "loader"),
+    [
+        *[(name, "VulkanGGUFTextEncoderLoader") for name in ("e4m3", "old scaled_fp8", "int8 convrot", "Q8_0+Q4_K")],
+        ("Q8_0", "DualCLIPLoaderGGUF"),
+        ("Q8_0", "DualCLIPLoader"),
+    ],
+)
+def test_a_text_encoder_with_and_without_a_lora(comfyui, tmp_path, name, loader):
+    comfyui(text.encodes_for_flux, tmp_path, name, loader)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +117,26 @@ def test_sentencepiece_from_gguf(comfyui, tmp_path, kind):
     "check", [text.rebuilds_tekken, text.refuses_pictures_without_a_tower, text.refuses_the_wrong_file]
 )
 def test_gguf_files(comfyui, tmp_path, check):
+    comfyui(check, tmp_path)
+
+
+@pytest.mark.parametrize("architecture", ["qwen-image", "zimage", "sdxl", "wan", "sd3", "krea2"])
+def test_a_file_as_stable_diffusion_cpp_writes_it(comfyui, tmp_path, architecture):
+    comfyui(published.loads_ggml_shapes, tmp_path, architecture)
+
+
+@pytest.mark.parametrize("names", ["Q4_K", "Q4_K+Q4_K+Q6_K+F16"])
+def test_a_file_under_diffusers_names(comfyui, tmp_path, names):
+    comfyui(published.loads_diffusers_names, tmp_path, names.split("+"))
+
+
+@pytest.mark.parametrize("name", ["e4m3", "scaled e4m3", "Q8_0", "dense"])
+def test_a_lora_that_widens_a_layer(comfyui, tmp_path, name):
+    comfyui(published.takes_a_control_lora, tmp_path, name)
+
+
+@pytest.mark.parametrize("check", [published.loads_by_any_node, published.finds_the_mmproj_file])
+def test_workflows_from_elsewhere(comfyui, tmp_path, check):
     comfyui(check, tmp_path)
 
 

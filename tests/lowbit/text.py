@@ -38,7 +38,7 @@ def halves(module):
 
 
 @torch.inference_mode()
-def encodes_for_flux(folder, name):
+def encodes_for_flux(folder, name, loader):
     """T5 in a low-bit file, beside CLIP in an ordinary one, through the loader node."""
     import comfy.sd
     import comfy.text_encoders.flux
@@ -62,14 +62,17 @@ def encodes_for_flux(folder, name):
     load = comfy.sd.load_text_encoder_state_dicts
     on_cpu = options | {"load_device": CPU, "dtype": torch.float32}
     with (
-        mock.patch.object(comfy.sd, load.__name__, functools.partial(load, model_options=options)),
+        mock.patch.object(comfy.sd, load.__name__, lambda *arguments: load(*arguments[:3], options)),
         # ComfyUI looks for the 24th block before it looks at a T5's dtype.
         mock.patch.object(comfy.sd, "t5xxl_detect", lambda parts: comfy.text_encoders.sd3_clip.t5_xxl_detect(parts[1])),
         mock.patch.object(comfy.text_encoders.long_clipl, "model_options_long_clip", lambda _, *options: options),
     ):
         twin = load([clip_l, values], clip_type=comfy.sd.CLIPType.FLUX, model_options=on_cpu)
-        node = nodes.NODE_CLASS_MAPPINGS["VulkanGGUFTextEncoderLoader"]()
-        (clip,) = node.load(clip_name1="clip_l.safetensors", clip_name2=file, clip_name3="none", type="flux")
+        node = nodes.NODE_CLASS_MAPPINGS[loader]()
+        inputs = {"clip_name1": "clip_l.safetensors", "clip_name2": file, "type": "flux"}
+        offered = node.INPUT_TYPES()["required"] | node.INPUT_TYPES().get("optional", {})
+        assert all(value in offered[name][0] for name, value in inputs.items())
+        (clip,) = getattr(node, node.FUNCTION)(**inputs)
 
     layer = "text_encoders.t5xxl.transformer.encoder.block.1.layer.1.DenseReluDense.wo"
     lora = {f"{layer}.lora_up.weight": numbers(256, 4) / 4, f"{layer}.lora_down.weight": numbers(4, 512) / 4}
@@ -89,9 +92,11 @@ def generates_logits(folder, architecture, model_name):
     from comfy.text_encoders import llama
 
     from comfyui_vulkan.lowbit.gguf_file import GGUFFile
+    from comfyui_vulkan.lowbit.gguf_layers import loading_gguf
     from comfyui_vulkan.lowbit.gguf_text import text_encoder
 
-    model, twin = (getattr(llama, model_name)(LLM, torch.float32, CPU, comfy.ops.manual_cast) for _ in range(2))
+    build = functools.partial(getattr(llama, model_name), LLM, torch.float32, CPU, comfy.ops.manual_cast)
+    twin = build()
     weights = halves(twin)
     names = as_llama_cpp_names({key.replace("model.lm_head", "lm_head"): 0 for key in weights}, architecture)
     names = dict(zip(weights, names.values(), strict=True))
@@ -109,7 +114,9 @@ def generates_logits(folder, architecture, model_name):
     values = files.write_gguf(folder / "model.gguf", stored, ["Q6_K"], architecture, HEADS)
     twin.load_state_dict({key: converted(key, values[names[key]], -1) for key in weights})
     loaded = text_encoder(GGUFFile(folder / "model.gguf"))
-    model.load_state_dict({key.replace("lm_head", "model.lm_head"): tensor for key, tensor in loaded.items()})
+    with loading_gguf():
+        model = build()
+        model.load_state_dict({key.replace("lm_head", "model.lm_head"): tensor for key, tensor in loaded.items()})
 
     def logits(network, place):
         hidden = network.to(place)(torch.tensor([[5, 95, 0]]).to(place), dtype=torch.float32)[0]
@@ -177,7 +184,7 @@ def refuses_pictures_without_a_tower(folder):
     files.write_gguf(folder / "model.gguf", {"output_norm.weight": numbers(8)}, [], "qwen2vl")
     encoder = torch.nn.ModuleDict({"visual": torch.nn.Identity()})
     with mock.patch.object(comfy.sd, "load_text_encoder_state_dicts", return_value=mock.Mock(cond_stage_model=encoder)):
-        load_text_encoders([str(folder / "model.gguf")], None, None, [])
+        load_text_encoders([str(folder / "model.gguf")])
     with pytest.raises(ValueError, match="without its vision part"):
         encoder.visual(torch.ones(1))
 
@@ -254,6 +261,6 @@ def refuses_the_wrong_file(folder):
     ]:
         with pytest.raises(ValueError, match=message):
             load_diffusion_model(path)
-    for architecture, message in (("flux", "of the kind 'flux'"), ("qwen3vl", "Choose the mmproj file")):
+    for architecture, message in (("flux", "of the kind 'flux'"), ("qwen3vl", "Put the mmproj file")):
         with pytest.raises(ValueError, match=message):
-            load_text_encoders([written(architecture)], None, None, [])
+            load_text_encoders([written(architecture)])

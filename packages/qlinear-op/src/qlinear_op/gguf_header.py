@@ -35,7 +35,7 @@ class Header:
             raise ValueError(f"its alignment is {alignment}")
         first = -(-self._at // alignment) * alignment
         self.entries = {name: entry._replace(start=first + entry.start) for name, entry in listed.items()}
-        if any(entry.start + entry.nbytes > len(contents) for entry in self.entries.values()):
+        if any(entry.nbytes and entry.start + entry.nbytes > len(contents) for entry in self.entries.values()):
             raise ValueError("it is cut short")
 
     def _take(self, count: int) -> bytes:

@@ -26,7 +26,7 @@ def _carriers(patcher: Any, patches: Mapping[str, Any]) -> dict[str, Any]:
     for key in patches:
         path, _, name = key.rpartition(".")
         layer = comfy.utils.get_attr(patcher.model, path) if path and name in ("weight", "bias") else None
-        weight = getattr(layer, "weight", None)
+        (weight,) = getattr(layer, "unwidened", [getattr(layer, "weight", None)])
         if not (hasattr(layer, "weight_function") and is_low_bit(weight)):
             continue
         # Models read norms' weights and small tables directly. A merge would upload a second model at every step.
@@ -35,6 +35,23 @@ def _carriers(patcher: Any, patches: Mapping[str, Any]) -> dict[str, Any]:
         if is_gguf(weight) or (patcher.load_device.type == "vk" and called and not merged):
             found[key] = layer
     return found
+
+
+def _widen(patcher: Any) -> None:
+    """Pads each weight that a patch widens, as Flux's Canny and Depth LoRAs do its `img_in`.
+
+    The model reads that weight's shape to know its inputs, which a patch on the side would not change.
+    """
+    for key, patches in patcher.patches.items():
+        path, _, name = key.rpartition(".")
+        layer: Any = comfy.utils.get_attr(patcher.model, path) if path and name == "weight" else None
+        if not hasattr(layer, "weight_function") or key in patcher.backup:
+            continue
+        weight = layer.weight
+        if (shape := tuple(comfy.lora.calculate_shape(patches, weight, key))) != weight.shape:
+            values = weight.to(torch.float32).dequantize() if isinstance(weight, QuantizedTensor) else weight
+            layer.weight = torch.nn.Parameter(comfy.lora.pad_tensor_to_shape(values, shape), requires_grad=False)
+            layer.unwidened = [weight.to(patcher.offload_device)]  # in a list, or it would count as a parameter
 
 
 def _without_patches(functions: Sequence[Any]) -> list[Any]:
@@ -73,6 +90,8 @@ def patch_on_the_side(model_patcher: ModuleType, edit: Editor) -> None:
         force_patch_weights: bool = False,
         full_load: bool = False,
     ) -> None:
+        if not force_patch_weights:
+            _widen(self)
         carriers = self.left_unpatched = {} if force_patch_weights else _carriers(self, self.patches)
         room = max(lowvram_model_memory - _factor_bytes(self, carriers), 0)
         try:
@@ -99,6 +118,9 @@ def patch_on_the_side(model_patcher: ModuleType, edit: Editor) -> None:
                 if functions := getattr(layer, name, None):
                     setattr(layer, name, _without_patches(functions))
         original(self, device_to, unpatch_weights)
+        for layer in self.model.modules() if unpatch_weights else ():
+            for weight in vars(layer).pop("unwidened", ()):
+                layer.weight = torch.nn.Parameter(weight.to(layer.weight.device), requires_grad=False)
 
     @edit.wrap(patcher_class)
     def model_state_dict_for_saving(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -41,7 +41,8 @@ class GGUFFile:
         return {key: value for key, value in self._header.fields.items() if isinstance(value, str)}
 
     def tensors(self) -> dict[str, Tensor]:
-        entries = self._header.entries
+        entries = {name: entry for name, entry in self._header.entries.items() if entry.nbytes}
+        markers = {name: torch.empty(entry.shape) for name, entry in self._header.entries.items() if not entry.nbytes}
         kinds = Counter(entry.kind.name for entry in entries.values())
         if foreign := sorted(kinds.keys() - _DENSE.keys() - FORMATS.keys()):
             count = sum(kinds[kind] for kind in foreign)
@@ -51,7 +52,8 @@ class GGUFFile:
             for entry in entries.values()
         ]
         mark_as_mapped(self._path, stored)
-        return {name: self._tensor(name, entries[name], data) for name, data in zip(entries, stored, strict=True)}
+        tensors = {name: self._tensor(name, entries[name], data) for name, data in zip(entries, stored, strict=True)}
+        return tensors | markers
 
     def _tensor(self, name: str, entry: Entry, data: Tensor) -> Tensor:
         # Converters reshape a tensor whose rows are no multiple of the block size, and note its real shape.
@@ -61,9 +63,9 @@ class GGUFFile:
         if kind in _DENSE:
             return data.view(_DENSE[kind]).view(shape)
         if kind in FORMATS and len(shape) == 2 and shape[1] % FORMATS[kind].block == 0:
-            return FileTensor.of(data.view(shape[0], -1), kind, shape, torch.bfloat16)
+            return FileTensor.of(data.view(shape[0], -1), shape[1], (kind, shape[0]))
         try:
             values = gguf.dequantize(data.view(math.prod(entry.shape[:-1]), -1).numpy(), entry.kind)
         except NotImplementedError:
             raise ValueError(f"In {self.name}, {name} is in {kind}, which cannot be read.") from None
-        return torch.from_numpy(values).half().view(shape)
+        return torch.from_numpy(values).to(torch.float16 if len(shape) > 1 else torch.float32).view(shape)

@@ -68,7 +68,7 @@ _QWEN3_VISION = _VISION | {
     "mm.2": "merger.linear_fc2",
 }
 # By the language model's architecture: the type of its projector, where ComfyUI looks for it, and its names.
-_TOWERS = {
+TOWERS = {
     "qwen2vl": ("qwen2.5vl_merger", "visual.", _QWEN25_VISION),
     "qwen3vl": ("qwen3vl_merger", "model.visual.", _QWEN3_VISION),
 }
@@ -92,11 +92,12 @@ def text_encoder(file: GGUFFile, vision: GGUFFile | None = None) -> Weights:
             if match := re.fullmatch(r"blk\.\d+\.attn_([qk])\.\w+", key):
                 stored[key] = _unpaired(tensor, file.get(heads[match[1]]) or file.get(heads["q"]))
     weights = _renamed(stored, names)
-    if file.architecture in _TOWERS and vision:
+    if file.architecture in TOWERS and vision:
         weights |= _vision_tower(vision, file)
     elif file.architecture == "qwen3vl":
         raise ValueError(
-            f"ComfyUI knows Qwen3-VL by its vision part. Choose the mmproj file that goes with {file.name}."
+            f"ComfyUI knows Qwen3-VL by its vision part. Put the mmproj file of {file.name} beside it and name that "
+            "after it, or choose it in Load GGUF Text Encoder."
         )
 
     # ComfyUI builds a text encoder in the dtype of its norms, which llama.cpp widens to fp32.
@@ -124,7 +125,7 @@ def _unpaired(tensor: Tensor, heads: int) -> Tensor:
 
 
 def _vision_tower(file: GGUFFile, language: GGUFFile) -> Weights:
-    projector, prefix, names = _TOWERS[language.architecture]
+    projector, prefix, names = TOWERS[language.architecture]
     if file.get("clip.projector_type") != projector:
         raise ValueError(f"{file.name} is not the mmproj file of {language.name}: it has no {projector}.")
     stored = {

@@ -12,10 +12,10 @@ from torch import Tensor
 import qlinear_op
 from comfyui_vulkan.lowbit import side_product
 from comfyui_vulkan.lowbit.gguf_tensor import is_gguf
-from comfyui_vulkan.lowbit.weights import FP8, is_low_bit, packed
+from comfyui_vulkan.lowbit.weights import FP8, is_low_bit, packed, packed_sections
 from comfyui_vulkan.patches.device import is_vulkan
 from comfyui_vulkan.patching import Editor
-from qlinear_op.formats import FLOATS
+from qlinear_op.formats import FLOATS, Packed
 
 
 def is_ours(source: Any) -> bool:
@@ -25,24 +25,35 @@ def is_ours(source: Any) -> bool:
 def linear(layer: Any, source: Tensor, bias: Tensor | None) -> Tensor | None:
     """The product with a layer's weight and its patches, wherever those are kept. None leaves it to ComfyUI."""
     stored = layer.weight
-    if not is_ours(source) or (weight := packed(stored)) is None:
+    if not is_ours(source) or not (sections := packed_sections(stored)):
         return None
     if torch.is_grad_enabled() and (source.requires_grad or stored.requires_grad):
         return None
     functions, device = layer.weight_function, source.device
-    factors = side_product.factors(functions, weight, source.dtype) if functions else ()
+    factors = side_product.factors(functions, stored, source.dtype) if functions else ()
     if factors is None and not is_low_bit(stored):
         return None
-    if weight.data.device != device:
-        weight = qlinear_op.moved(weight, device)
+    if sections[0].data.device != device:
+        sections = [qlinear_op.moved(section, device) for section in sections]
         factors = factors and tuple(factor.to(device) for factor in factors)
     if bias is not None and layer.bias_function:
         bias = _applied(layer.bias_function, bias.to(device, torch.float32, copy=True))
     elif bias is not None and bias.device != device:
         bias = bias.to(device)
     if factors is None:
-        dense = _applied(functions, qlinear_op.dequantize(weight)).to(source.dtype)
+        parts = [qlinear_op.dequantize(section) for section in sections]
+        dense = _applied(functions, torch.cat(parts) if len(parts) > 1 else parts[0]).to(source.dtype)
         return torch.nn.functional.linear(source, dense, bias if bias is None else bias.to(source.dtype))
+    if len(sections) == 1:
+        return multiply(source, sections[0], bias, *factors)
+    heights = [section.rows for section in sections]
+    biases = [None] * len(sections) if bias is None else bias.split(heights)
+    sides = [(factors[0], up) for up in factors[1].split(heights)] if factors else [()] * len(sections)
+    return torch.cat([multiply(source, *both, *side) for *both, side in zip(sections, biases, sides, strict=True)], -1)
+
+
+def multiply(source: Tensor, weight: Packed[Tensor], bias: Tensor | None, *factors: Tensor) -> Tensor:
+    """Every product of ComfyUI's with a packed weight goes through here."""
     return qlinear_op.linear(source, weight, bias, *factors)
 
 

@@ -7,20 +7,18 @@ import comfy
 import torch
 from torch import Tensor
 
-from qlinear_op import Packed
-
 _RANK_STEP = 8  # keeps the rows of `up` aligned
 
 
-def factors(functions: Sequence[Any], weight: Packed[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...] | None:
+def factors(functions: Sequence[Any], weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...] | None:
     """(down, up) on the weight's device, if a layer's weight functions only add their product to it."""
     if any(type(function) is not comfy.model_patcher.LowVramPatch for function in functions):
         return None
-    last, wanted = functions[-1], (dtype, weight.data.device, *functions[:-1])
+    last, wanted = functions[-1], (dtype, weight.device, *functions[:-1])
     if getattr(last, "factors_for", None) != wanted:
         patches = [patch for function in functions for patch in function.patches[function.key]]
-        joined = _joined(patches, weight.rows, weight.depth)
-        last.factors = joined and tuple(factor.to(dtype).to(weight.data.device) for factor in joined)
+        joined = _joined(patches, *weight.shape)
+        last.factors = joined and tuple(factor.to(dtype).to(weight.device) for factor in joined)
         last.factors_for = wanted
     return last.factors
 

@@ -9,7 +9,7 @@ from comfy_kitchen import tensor as kitchen
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from comfyui_vulkan.lowbit.gguf_tensor import GGUFLayout
+from comfyui_vulkan.lowbit.gguf_tensor import GGUFLayout, is_gguf, sections
 from qlinear_op import FORMATS, Packed
 from qlinear_op.formats import FLOATS
 
@@ -38,7 +38,7 @@ LAYOUTS: dict[str, Describer] = {
     "TensorCoreConvRotW4A4Layout": lambda _, p: ("int4", p.scale, None, None, p.convrot_groupsize),
     "TensorCoreAWQW4A16Layout": lambda _, p: ("awq", None, p.scale, p.zeros),
     "AsymW4A8Int8Layout": _planes,
-    GGUFLayout.__name__: lambda _, p: (p.format,),
+    GGUFLayout.__name__: lambda _, p: p.sections[0][:1] if len(p.sections) == 1 else None,
 }
 
 
@@ -78,3 +78,10 @@ def packed(weight: Any, transpose: bool = False) -> Packed[Tensor] | None:
     if scale is not None and scale.numel() > 1:
         scale = scale.reshape(1, -1) if len(scale) > 1 else scale.T
     return Packed(stored.data.T, name, depth, rows, scale)
+
+
+def packed_sections(weight: Any) -> list[Packed[Tensor]]:
+    """A matrix from top to bottom, in as many pieces as it has formats. Empty for what only its own class can read."""
+    if is_gguf(weight):
+        return sections(weight._qdata, weight.params)
+    return [] if (whole := packed(weight)) is None else [whole]

@@ -30,8 +30,6 @@ PATCHES = [
     Patch("lowbit:keep_fp8", "comfy.model_management"),
     Patch("lowbit:multiply_packed", "comfy.ops"),
     Patch("lowbit:dispatch_packed", "comfy.ops"),
-    Patch("lowbit:look_up_rows", "comfy.ops", on_cpu=True),
-    Patch("lowbit:keep_blocks", "comfy.ops", on_cpu=True),
     Patch("lowbit:multiply_by_vocabulary", "comfy.text_encoders.llama"),
     Patch("lowbit:patch_on_the_side", "comfy.model_patcher", on_cpu=True),
     Patch("lowbit:hook_on_the_side", "comfy.model_patcher", on_cpu=True),

@@ -2,7 +2,6 @@
 
 from comfyui_vulkan.lowbit.adapters import hook_on_the_side, patch_on_the_side
 from comfyui_vulkan.lowbit.dispatch import dispatch_packed
-from comfyui_vulkan.lowbit.gguf_layers import keep_blocks
 from comfyui_vulkan.lowbit.gguf_nodes import add_loaders
 from comfyui_vulkan.lowbit.layers import keep_fp8, look_up_rows, multiply_by_vocabulary, multiply_packed
 
@@ -10,7 +9,6 @@ __all__ = [
     "add_loaders",
     "dispatch_packed",
     "hook_on_the_side",
-    "keep_blocks",
     "keep_fp8",
     "look_up_rows",
     "multiply_by_vocabulary",
