@@ -7,11 +7,11 @@ from unittest import mock
 import torch
 
 import vk_runtime
-from benchmarks import seeded
-from benchmarks.architectures import ARCHITECTURES
 from lowbit import files
 from lowbit.diffusion import BLOCK, CPU, adapted, difference, flux_weights, load, load_gguf, predict
 from runtime.checks import seeded as numbers
+from testbed import seeded
+from testbed.architectures import ARCHITECTURES
 
 TWIN = {"dtype": torch.float32, "load_device": CPU}
 MARKER = "__index_timestep_zero__"

@@ -4,6 +4,7 @@ import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -37,6 +38,9 @@ def compare(folder):
         torch.testing.assert_close(product, source @ values.T, rtol=0, atol=2e-4)
     for options in LEFT_TO_THE_LAYOUT:
         assert packed(QuantizedTensor.from_float(dense, "AsymW4A8Int8Layout", **options)) is None
+    int8 = QuantizedTensor.from_float(dense, "TensorWiseINT8Layout", per_channel=True)
+    assert packed(int8) is not None
+    assert packed(QuantizedTensor(int8._qdata, "TensorWiseINT8Layout", replace(int8.params, tiled=True))) is None
 
 
 @pytest.mark.network

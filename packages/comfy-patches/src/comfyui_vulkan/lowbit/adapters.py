@@ -77,25 +77,19 @@ def _factor_bytes(patcher: Any, carriers: dict[str, Any]) -> int:
     return sum(2 * factor.numel() for patch in patches for factor in patch[1].weights[:2])
 
 
-def patch_on_the_side(model_patcher: ModuleType, edit: Editor) -> None:
-    edit.expect(model_patcher, "LowVramPatch", "ModelPatcher", "LazyCastingParamPiece")
+def leave_weights_alone(model_patcher: ModuleType, edit: Editor) -> None:
+    edit.expect(model_patcher, "LowVramPatch")
+    edit.expect(model_patcher.comfy.lora, "calculate_shape", "pad_tensor_to_shape")
     patcher_class = model_patcher.ModelPatcher
 
     @edit.wrap(patcher_class)
-    def load(
-        original: Any,
-        self: Any,
-        device_to: Any = None,
-        lowvram_model_memory: float = 0,
-        force_patch_weights: bool = False,
-        full_load: bool = False,
-    ) -> None:
+    def load(original: Any, self: Any, device_to: Any, lowvram_model_memory: float, force_patch_weights: bool) -> None:
         if not force_patch_weights:
             _widen(self)
         carriers = self.left_unpatched = {} if force_patch_weights else _carriers(self, self.patches)
         room = max(lowvram_model_memory - _factor_bytes(self, carriers), 0)
         try:
-            original(self, device_to, room, force_patch_weights, full_load)
+            original(self, device_to, room, force_patch_weights)
         finally:
             self.left_unpatched = {}
         _hand_over(self, carriers)
@@ -112,7 +106,7 @@ def patch_on_the_side(model_patcher: ModuleType, edit: Editor) -> None:
         return freed
 
     @edit.wrap(patcher_class)
-    def unpatch_model(original: Any, self: Any, device_to: Any = None, unpatch_weights: bool = True) -> None:
+    def unpatch_model(original: Any, self: Any, device_to: Any, unpatch_weights: bool) -> None:
         for layer in self.model.modules() if unpatch_weights else ():
             for name in _FUNCTIONS:
                 if functions := getattr(layer, name, None):
@@ -136,11 +130,14 @@ def patch_on_the_side(model_patcher: ModuleType, edit: Editor) -> None:
             for layer in marked:
                 layer.comfy_patched_weights = True
 
-    def without_gradient(cls: type[torch.nn.Parameter], caster: Any, key: str, tensor: Tensor) -> Tensor:
+    def without_gradient(original: Any, cls: Any, caster: Any, state_dict_key: str, tensor: Tensor) -> Tensor:
         """ComfyUI's stand-in for such a weight asks for a gradient, which integers cannot have."""
+        if tensor.is_floating_point():
+            return original(cls, caster, state_dict_key, tensor)
         return torch.nn.Parameter.__new__(cls, tensor, False)
 
-    edit.set(model_patcher.LazyCastingParamPiece, __new__=staticmethod(without_gradient))
+    with edit.optional():
+        edit.wrap(model_patcher.LazyCastingParamPiece, "__new__")(without_gradient)
 
 
 def hook_on_the_side(model_patcher: ModuleType, edit: Editor) -> None:

@@ -13,7 +13,7 @@ from comfyui_vulkan.lowbit.weights import is_transposed, packed
 from comfyui_vulkan.patching import Editor
 
 
-def dispatch_packed(quant_ops: ModuleType, edit: Editor) -> None:
+def dispatch_packed(ops: ModuleType, edit: Editor) -> None:
     """For code that hands a quantised tensor to PyTorch itself, as custom nodes do."""
     aten = torch.ops.aten
     dispatch = QuantizedTensor.__torch_dispatch__.__func__

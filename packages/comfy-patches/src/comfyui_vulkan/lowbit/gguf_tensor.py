@@ -6,7 +6,13 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from comfy_kitchen.tensor import BaseLayoutParams, QuantizedLayout, QuantizedTensor, register_layout_class
+from comfy_kitchen.tensor import (
+    BaseLayoutParams,
+    QuantizedLayout,
+    QuantizedTensor,
+    register_layout_class,
+    register_layout_op,
+)
 from torch import Tensor
 
 import qlinear_op
@@ -64,6 +70,18 @@ def sections(data: Tensor, params: Any) -> list[Packed[Tensor]]:
         found.append(Packed(data[start:end].view(dtype).view(rows, width), name, rows, depth))
         start = end
     return found
+
+
+def looked_up(table: Packed[Tensor], indices: Tensor, dtype: torch.dtype) -> Tensor:
+    """An embedding. Only the rows that are asked for are moved to the indices' device and decoded."""
+    rows = qlinear_op.select_rows(table, indices.flatten().to(table.data.device))
+    return qlinear_op.dequantize(qlinear_op.moved(rows, indices.device), dtype).view(*indices.shape, table.depth)
+
+
+@register_layout_op(aten.embedding.default, GGUFLayout)
+def _embedding(weight: QuantizedTensor, args: Any, kwargs: Any) -> Tensor:
+    table, *more = sections(weight._qdata, weight.params)
+    return aten.embedding(weight.dequantize(), *args[1:]) if more else looked_up(table, args[1], weight.dtype)
 
 
 class FileTensor(QuantizedTensor):

@@ -1,7 +1,6 @@
 """Linear layers and embeddings read their weights as stored, instead of a copy cast to the input's dtype."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 
 import qlinear_op
 from comfyui_vulkan.lowbit import side_product
-from comfyui_vulkan.lowbit.gguf_tensor import is_gguf
+from comfyui_vulkan.lowbit.gguf_tensor import looked_up
 from comfyui_vulkan.lowbit.weights import FP8, is_low_bit, packed, packed_sections
 from comfyui_vulkan.patches.device import is_vulkan
 from comfyui_vulkan.patching import Editor
@@ -61,67 +60,70 @@ def _applied(functions: list[Callable[[Tensor], Tensor]], value: Tensor) -> Tens
     return functools.reduce(lambda patched, function: function(patched), functions, value)
 
 
-def _linear(original: Any, self: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _linear(original: Any, self: Any, input: Tensor) -> Tensor:
     out = linear(self, input, self.bias)
-    return original(self, input, *args, **kwargs) if out is None else out
+    return original(self, input) if out is None else out
 
 
-def _embedding(original: Any, self: Any, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    """Only the rows that are asked for are moved and decoded."""
+def _mixed_linear(
+    original: Any, self: Any, input: Tensor, compute_dtype: Any, want_requant: bool, weight_only_quant: bool
+) -> Tensor:
+    """The other arguments say only how ComfyUI would cast the weight."""
+    out = linear(self, input, self.bias)
+    return original(self, input, compute_dtype, want_requant, weight_only_quant) if out is None else out
+
+
+def _embedding(original: Any, self: Any, input: Tensor, out_dtype: torch.dtype | None) -> Tensor:
     stored = self.weight
-    wanted = is_gguf(stored) or (input.device.type == "vk" and is_low_bit(stored))
+    wanted = input.device.type == "vk" and is_low_bit(stored)
     if not wanted or self.weight_function or self.max_norm is not None or (table := packed(stored)) is None:
         return original(self, input, out_dtype)
-    rows = qlinear_op.select_rows(table, input.flatten().to(table.data.device))
-    values = qlinear_op.dequantize(qlinear_op.moved(rows, input.device), out_dtype or stored.dtype)
-    return values.view(*input.shape, table.depth)
+    return looked_up(table, input, out_dtype or stored.dtype)
 
 
-def multiply_packed(ops: ModuleType, edit: Editor) -> None:
+def read_as_stored(ops: ModuleType, edit: Editor) -> None:
     for operations in (ops.disable_weight_init, ops.fp8_ops):
         edit.restate(operations.Linear, "forward_comfy_cast_weights")(_linear)
+    edit.restate(ops.disable_weight_init.Embedding, "forward_comfy_cast_weights")(_embedding)
+
+
+def keep_activations(ops: ModuleType, edit: Editor) -> None:
+    """ComfyUI's mixed-precision layers would quantise their inputs for kernels that this device lacks."""
 
     @edit.wrap(ops)
-    def mixed_precision_ops(original: Any, *args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(original).bind(*args, **kwargs)
-        operations = original(**call.arguments | {"full_precision_mm": True})  # or activations would be quantised
+    def mixed_precision_ops(original: Any, quant_config: Any, compute_dtype: Any, full_precision_mm: bool) -> Any:
+        operations = original(quant_config, compute_dtype, True)
         with edit.later() as inner:
-            inner.restate(operations.Linear, "forward_comfy_cast_weights")(_linear)
+            inner.restate(operations.Linear, "forward_comfy_cast_weights")(_mixed_linear)
             inner.restate(operations.Embedding, "forward_comfy_cast_weights")(_embedding)
         return operations
 
-    if not hasattr(ops, "linear_input_act"):  # older versions have no such shortcut
-        return
-    edit.expect(ops, "INPUT_ACT_EAGER")
+    if hasattr(ops, "INPUT_ACT_EAGER"):  # older versions have no such shortcut
 
-    @edit.restate(ops)
-    def linear_input_act(original: Any, linear: Any, x: Tensor, input_act: str) -> Tensor:
-        return linear(ops.INPUT_ACT_EAGER[input_act](x))
-
-
-def look_up_rows(ops: ModuleType, edit: Editor) -> None:
-    edit.restate(ops.disable_weight_init.Embedding, "forward_comfy_cast_weights")(_embedding)
+        @edit.restate(ops)
+        def linear_input_act(original: Any, linear: Any, x: Tensor, input_act: str) -> Tensor:
+            return linear(ops.INPUT_ACT_EAGER[input_act](x))
 
 
 def multiply_by_vocabulary(llama: ModuleType, edit: Editor) -> None:
     """ComfyUI would cast the whole table for each token that it generates."""
-    edit.expect(llama, "BaseGenerate", "BaseQwen3")
 
     def logits(original: Any, self: Any, x: Tensor) -> Tensor:
         head = getattr(self.model, "lm_head", None) or self.model.embed_tokens
         out = linear(head, x[:, -1:], None) if head.bias is None else None
         return original(self, x) if out is None else out
 
-    edit.restate(llama.BaseGenerate)(logits)
-    edit.restate(llama.BaseQwen3)(logits)
+    for name in ("BaseGenerate", "BaseQwen3"):
+        with edit.optional():
+            edit.restate(getattr(llama, name))(logits)
 
 
-def keep_fp8(management: ModuleType, edit: Editor) -> None:
+def keep_fp8(ops: ModuleType, edit: Editor) -> None:
     """Without fp8 arithmetic, ComfyUI widens an fp8 file whenever the result fits the card."""
+    management = ops.comfy.model_management
 
     @edit.wrap(management)
-    def unet_dtype(original: Any, *args: Any, **kwargs: Any) -> torch.dtype:
-        call = inspect.signature(original).bind(*args, **kwargs).arguments
-        if call.get("weight_dtype") in FP8 and is_vulkan(management, call.get("device")):
-            call["model_params"] = -1  # too many to widen; a dtype flag still comes first
-        return original(**call)
+    def unet_dtype(original: Any, device: Any, model_params: int, supported_dtypes: Any, weight_dtype: Any) -> Any:
+        if weight_dtype in FP8 and is_vulkan(management, device):
+            model_params = -1  # too many to widen; a dtype flag still comes first
+        return original(device, model_params, supported_dtypes, weight_dtype)

@@ -1,17 +1,30 @@
 """Plain LoRAs as two thin matrices beside a weight."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import comfy
 import torch
 from torch import Tensor
 
+from comfyui_vulkan.fingerprints import Guard
+from comfyui_vulkan.patching import Editor
+
 _RANK_STEP = 8  # keeps the rows of `up` aligned
+_guards: list[Guard] = []
+
+
+def allow(model_patcher: ModuleType, edit: Editor) -> None:
+    """For as long as ComfyUI's arithmetic for a LoRA is the one that is restated here."""
+    lora = model_patcher.comfy.lora.weight_adapter.LoRAAdapter
+    _guards[:] = [edit.guard((model_patcher.LowVramPatch, "__call__"), (lora, "calculate_weight"))]
 
 
 def factors(functions: Sequence[Any], weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...] | None:
     """(down, up) on the weight's device, if a layer's weight functions only add their product to it."""
+    if not (_guards and _guards[0].holds()):
+        return None
     if any(type(function) is not comfy.model_patcher.LowVramPatch for function in functions):
         return None
     last, wanted = functions[-1], (dtype, weight.device, *functions[:-1])
@@ -24,9 +37,10 @@ def factors(functions: Sequence[Any], weight: Tensor, dtype: torch.dtype) -> tup
 
 
 def is_plain_lora(patch: tuple[Any, ...]) -> bool:
+    if len(patch) != 5 or type(patch[1]) is not comfy.weight_adapter.LoRAAdapter:
+        return False
     _, adapter, model_strength, _, function = patch
-    is_lora = type(adapter) is comfy.weight_adapter.LoRAAdapter
-    return is_lora and model_strength == 1 and function is None and all(part is None for part in adapter.weights[3:])
+    return model_strength == 1 and function is None and all(part is None for part in adapter.weights[3:])
 
 
 def _joined(patches: Sequence[tuple[Any, ...]], rows: int, depth: int) -> tuple[Tensor, Tensor] | None:

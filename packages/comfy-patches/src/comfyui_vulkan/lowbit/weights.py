@@ -1,8 +1,9 @@
 """ComfyUI's weights, plain or in one of comfy-kitchen's layouts, as `qlinear_op` takes them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from comfy_kitchen import tensor as kitchen
@@ -18,34 +19,58 @@ _PLAIN = frozenset((*FP8, *FLOATS))
 _ORDINARY = (torch.nn.Parameter, Tensor)
 
 
+class Layout(NamedTuple):
+    describe: Callable[[Tensor, Any], tuple[Any, ...] | None]
+    """From a tensor's data and parameters: the format, then what follows `depth` in a Packed."""
+    fields: str = ""
+    """The parameters, beside those of all layouts, that `describe` takes account of or that have no bearing on it."""
+
+
 def _planes(data: Tensor, params: Any) -> tuple[Any, ...] | None:
-    """W3A8 to W6A8, told apart by the width of a row. ComfyUI's files use none of the variants that are left out."""
-    if getattr(params, "mma_packed", False) or params.correction is not None or params.group_size % 8:
+    """W3A8 to W6A8, told apart by the width of a row."""
+    if params.group_size % 8:
         return None
     name = f"w{8 * data.shape[1] // (params.scale.shape[1] * params.group_size)}a8"
     fields = (name, params.s_channel, params.scale, None, params.convrot_groupsize, params.codebook)
     return fields if name in FORMATS else None
 
 
-# From a layout's data and parameters: the format, then what follows `depth` in a Packed.
-# Layouts go by name, as each version of comfy-kitchen has only some of them.
-Describer = Callable[[Tensor, Any], tuple[Any, ...] | None]
-LAYOUTS: dict[str, Describer] = {
-    "TensorCoreFP8Layout": lambda _, p: ("plain", p.scale),
-    "TensorWiseINT8Layout": lambda _, p: ("plain", p.scale, None, None, p.convrot * p.convrot_groupsize),
-    "TensorCoreMXFP8Layout": lambda _, p: ("mxfp8", None, p.scale),
-    "TensorCoreNVFP4Layout": lambda _, p: ("nvfp4", p.scale, p.block_scale),
-    "TensorCoreConvRotW4A4Layout": lambda _, p: ("int4", p.scale, None, None, p.convrot_groupsize),
-    "TensorCoreAWQW4A16Layout": lambda _, p: ("awq", None, p.scale, p.zeros),
-    "AsymW4A8Int8Layout": _planes,
-    GGUFLayout.__name__: lambda _, p: p.sections[0][:1] if len(p.sections) == 1 else None,
+_COMMON_FIELDS = ("scale", "orig_dtype", "orig_shape", "transposed")
+# By name, as each version of comfy-kitchen has only some of them.
+LAYOUTS = {
+    "TensorCoreFP8Layout": Layout(lambda _, p: ("plain", p.scale)),
+    "TensorWiseINT8Layout": Layout(
+        lambda _, p: ("plain", p.scale, None, None, p.convrot * p.convrot_groupsize),
+        "is_weight convrot convrot_groupsize",
+    ),
+    "TensorCoreMXFP8Layout": Layout(lambda _, p: ("mxfp8", None, p.scale)),
+    "TensorCoreNVFP4Layout": Layout(lambda _, p: ("nvfp4", p.scale, p.block_scale), "block_scale"),
+    "TensorCoreConvRotW4A4Layout": Layout(
+        lambda _, p: ("int4", p.scale, None, None, p.convrot_groupsize),
+        "convrot_groupsize quant_group_size linear_dtype",
+    ),
+    "TensorCoreAWQW4A16Layout": Layout(lambda _, p: ("awq", None, p.scale, p.zeros), "zeros group_size"),
+    "AsymW4A8Int8Layout": Layout(_planes, "s_channel codebook group_size convrot_groupsize"),
+    GGUFLayout.__name__: Layout(lambda _, p: p.sections[0][:1] if len(p.sections) == 1 else None, "sections"),
 }
 
 
 @functools.cache
-def _describer(layout: str) -> Describer:
-    names = (base.__name__ for base in kitchen.get_layout_class(layout).__mro__)
-    return next((LAYOUTS[name] for name in names if name in LAYOUTS), lambda data, params: None)
+def _layout(name: str, params: Any) -> tuple[Layout | None, list[dataclasses.Field[Any]]]:
+    """That of the class which decodes the tensor, and the parameters that it does not know."""
+    decoder = next(base for base in kitchen.get_layout_class(name).__mro__ if "dequantize" in vars(base))
+    layout = LAYOUTS.get(decoder.__name__)
+    known = {*_COMMON_FIELDS, *layout.fields.split()} if layout else set()
+    return layout, [field for field in dataclasses.fields(params) if field.name not in known]
+
+
+def _described(weight: QuantizedTensor) -> tuple[Any, ...] | None:
+    """A parameter that is unknown here, such as a newer arrangement of the data, must have its default."""
+    params = weight.params
+    layout, unknown = _layout(weight._layout_cls, type(params))  # type: ignore[arg-type]
+    if layout is None or any(getattr(params, field.name) is not field.default for field in unknown):
+        return None
+    return layout.describe(weight._qdata, params)
 
 
 def is_low_bit(weight: Any) -> bool:
@@ -64,7 +89,7 @@ def packed(weight: Any, transpose: bool = False) -> Packed[Tensor] | None:
         return Packed(weight.T, "plain", *weight.T.shape) if transpose else Packed(weight, "plain", *weight.shape)
     if not isinstance(weight, QuantizedTensor) or weight.dim() != 2:
         return None
-    if not (fields := _describer(weight._layout_cls)(weight._qdata, weight.params)):
+    if not (fields := _described(weight)):
         return None
     name, *rest = fields
     flipped = is_transposed(weight)
