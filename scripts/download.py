@@ -1,4 +1,4 @@
-"""Fetches what pip cannot. Runs inside .deps/venv.
+"""Fetches what pip cannot. Runs where provision.py has installed the downloaders.
 
 download.py comfyui FOLDER             unpacks the pinned ComfyUI tree
 download.py conda PREFIX PACKAGE...    installs packages from conda-forge
@@ -39,11 +39,16 @@ def fetch_comfyui(destination: Path) -> None:
 
 
 async def install_conda(prefix: Path, packages: list[str]) -> None:
-    records = await rattler.solve(["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect())
+    cache = os.environ.get("RATTLER_CACHE_DIR")  # install() heeds it by itself
+    gateway = rattler.Gateway(cache_dir=Path(cache) if cache else None)
+    mirror = os.environ.get("CONDA_CHANNEL_ALIAS")
+    channel = f"{mirror.rstrip('/')}/conda-forge" if mirror else "conda-forge"
+    records = await rattler.solve([channel], packages, gateway, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
 
 
 if __name__ == "__main__":
+    sys.tracebacklimit = 0  # A failed download's reason is all that a user needs.
     match sys.argv[1:]:
         case ["comfyui", folder]:
             fetch_comfyui(Path(folder))

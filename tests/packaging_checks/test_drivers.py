@@ -42,9 +42,9 @@ def test_pinned_mesa_replaces_the_hosts_mesa_and_no_other_driver(tmp_path, host_
 
 
 def test_scripts_env_keeps_the_hosts_drivers(tmp_path):
-    before = count_devices(ROOT / "scripts/env", host=tmp_path)
+    before = count_devices(ROOT / "scripts/env", "--test", host=tmp_path)
     add_driver(tmp_path / "vulkan/icd.d", "radeon_icd")
-    assert count_devices(ROOT / "scripts/env", host=tmp_path) == before + 1
+    assert count_devices(ROOT / "scripts/env", "--test", host=tmp_path) == before + 1
 
 
 def test_only_nvidias_libraries_join_the_search_path(tmp_path):
