@@ -1,7 +1,8 @@
 """The interface for packages that add kernels. Nothing else below `vk_runtime` is theirs to import.
 
 A *planner* takes a `Plan` and an operator's arguments, with a `View` for each tensor, and adds steps to the plan:
-elementwise formulas, a `Kernel` of its own, or a `gemm` over its own `Loader`. `planned` makes it a function on tensors.
+elementwise formulas, a `Kernel` of its own, or a `gemm` over its own `Loader`. `planned` makes it a function on
+tensors.
 """
 
 from .backend.fallback import on_cpu
