@@ -98,8 +98,10 @@ def import_comfyui(device: str, flags: list[str]) -> None:
     """Patched for `vk`, and stock for any other device."""
     if device == "vk":
         from comfyui_vulkan.launcher import prepare
+        from comfyui_vulkan.replay.trust import vouch_for
         from comfyui_vulkan.session import Session
 
+        vouch_for(Path(__file__).parent)  # or the callback that times each step would keep it from being replayed
         session = Session("force", Path(os.environ["COMFYUI_PATH"]))
         prepare(session, flags)
         if failed := [line for line in session.selection.gpus[0].summary() if "FAILED" in line]:

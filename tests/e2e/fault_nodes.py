@@ -17,7 +17,7 @@ from server import PromptServer
 import vk_runtime
 from comfyui_vulkan.patches.recovery import Recovery
 from vk_runtime.backend import devices
-from vk_runtime.backend.recording import Graph
+from vk_runtime.backend.graph import Graph
 from vk_runtime.driver.api import vk
 from vk_runtime.driver.errors import OutOfDeviceMemory
 from vk_runtime.driver.memory import Pool

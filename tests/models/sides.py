@@ -14,8 +14,11 @@ from typing import NamedTuple
 import torch
 
 from comfyui_vulkan.launcher import prepare
+from comfyui_vulkan.replay.trust import vouch_for
 from comfyui_vulkan.session import Session
 from testbed import seeded
+
+_session = Session("force", Path(os.environ["COMFYUI_PATH"]))
 
 
 class Outcome(NamedTuple):
@@ -23,6 +26,7 @@ class Outcome(NamedTuple):
     launched: dict
     """By kind of kernel."""
     replayed: int
+    not_replayed: dict
     dtypes: set
     """Those of the weights that were on the device at the end."""
 
@@ -31,8 +35,9 @@ def _start(tier, flags):
     if tier is None:
         seeded.import_stock_comfyui("--cpu", *flags)
     else:
-        os.environ.update(VKRT_STRICT="1", VKRT_TIER=tier)
-        prepare(Session("force", Path(os.environ["COMFYUI_PATH"])), flags)
+        os.environ.update(VKRT_STRICT="1", VKRT_TIER=tier, COMFYUI_VULKAN_REPLAY="always")
+        vouch_for(Path(__file__).with_name("scenes"))
+        prepare(_session, flags)
     import comfy.model_management  # noqa: F401  (chooses the device)
 
 
@@ -48,11 +53,12 @@ def _run(scene, arguments):
     function = pkgutil.resolve_name(f"models.scenes.{scene}")
     management.unload_all_models()
     _counts()
+    _session.not_replayed.clear()
     torch.manual_seed(0)
     arrays = [tensor.cpu().double().numpy() for tensor in function(*arguments)]
     dtypes = {weight.dtype for patcher in management.loaded_models() for weight in patcher.model.parameters()}
     counts = _counts()
-    return Outcome(arrays, counts["gpu"], counts["replayed"], dtypes)
+    return Outcome(arrays, counts["gpu"], counts["replayed"], dict(_session.not_replayed), dtypes)
 
 
 class Side(ProcessPoolExecutor):

@@ -32,7 +32,8 @@ SAMPLERS = """
     sa_solver_pece ddim uni_pc uni_pc_bh2
 """.split()  # noqa: SIM905
 
-REPLAYED = ["sdxl", "sd3", "flux", "flux2", "zimage", "qwen-image", "krea2"]
+REPLAYED = ["sdxl", "sd3", "flux", "flux2", "zimage", "qwen-image", "krea2", "wan", "ltxv"]
+CONTROLS = ["union", "control-lora", "t2i-adapter", "sd3", "sd3.5", "flux", "flux-union", "qwen-image", "qwen-fun"]
 
 TRANSFORMER = {"linear", "attention", "norm"}
 ROTARY = TRANSFORMER | {"rope"}
@@ -128,51 +129,60 @@ def test_model(run, case, setting):
     assert_agree(setting, *run(setting, case.scene, case.kinds))
 
 
+def replayed_share(outcome):
+    return outcome.replayed / sum(outcome.launched.values())
+
+
 @pytest.mark.parametrize(
-    "scene",
+    ("setting", "scene"),
     [
-        *(("diffusion:text_to_image", name, 5) for name in REPLAYED),
-        ("diffusion:controlled", "sdxl", 5, True),
-        ("diffusion:streamed", "sdxl"),
-        ("diffusion:streamed", "flux"),
+        *((FP32, ("diffusion:text_to_image", name, 5)) for name in REPLAYED),
+        *(("baseline", ("diffusion:text_to_image", name, 5)) for name in ("sdxl", "flux", "wan")),
+        (FP32, ("diffusion:controlled", "sdxl", 5, True)),
+        *((FP32, ("replay:controlled", kind)) for kind in CONTROLS),
+        *((FP32, ("replay:patched", patch)) for patch in ("PerturbedAttentionGuidance", "uni_pc", "log")),
+        (FP32, ("replay:in_a_worker_thread",)),
+        (FP32, ("diffusion:streamed", "sdxl")),
+        (FP32, ("diffusion:streamed", "flux")),
     ],
     ids=str,
 )
-def test_three_of_five_steps_are_replayed(run, scene):
-    actual, expected = run(FP32, scene, TRANSFORMER - {"linear"})
-    assert_agree(FP32, actual, expected)
-    assert 0.4 < actual.replayed / sum(actual.launched.values()) < 0.6
+def test_all_steps_but_the_first_one_or_two_are_replayed(run, setting, scene):
+    actual, expected = run(setting, scene, TRANSFORMER - {"linear"})
+    assert_agree(setting, actual, expected)
+    assert not actual.not_replayed and 0.35 < replayed_share(actual) < 0.85
 
 
 @pytest.mark.parametrize(("sides", "offloaded"), [(1, False), (2, False), (2, True)])
 def test_replay_follows_scheduled_loras(run, sides, offloaded):
+    """On one side of CFG only, ComfyUI patches the weights anew before each call."""
     actual, expected = run(FP32, ("diffusion:hooked", sides, offloaded), UNET)
     assert_agree(FP32, actual, expected)
-    assert actual.replayed
+    assert bool(actual.replayed) == (sides == 2) and "the model changes" in actual.not_replayed["UNetModel"]
     plain = run(FP32, ("diffusion:text_to_image", "sdxl", 5), UNET)[1]
     assert rms(plain.arrays[1] - expected.arrays[1]) > 0.1 * rms(plain.arrays[1])
 
 
-def test_a_model_that_computes_on_the_host_is_not_replayed(run):
-    actual, expected = run(FP32, ("diffusion:text_to_image", "wan", 5), ROTARY)
+@pytest.mark.parametrize("patch", ["HyperTile", "PatchModelAddDownscale", "SelfAttentionGuidance", "EasyCache"])
+def test_a_core_patch_with_a_state_is_not_replayed(run, patch):
+    actual, expected = run(FP32, ("replay:patched", patch), UNET)
     assert_agree(FP32, actual, expected)
-    assert not actual.replayed
+    assert actual.not_replayed["UNetModel"]
 
 
-@pytest.mark.parametrize(
-    ("how", "replays"),
-    [
-        ("counting hook", 0),
-        *((how, 2) for how in ("late hook", "method", "function", "attribute", "parameter", "data")),
-        ("contents", 3),
-    ],
-)
-def test_replay_notices_a_meddling_node(run, how, replays):
-    """Where there are two, the second is thrown away."""
-    actual, expected = run(FP32, ("diffusion:meddled", how), UNET)
+@pytest.mark.parametrize("how", ["bypass_lora", "global_hook", "function_mode", "cpu_scalar", "edited_source", "data"])
+def test_replay_follows_what_a_node_changes_in_mid_run(run, how):
+    actual, expected = run(FP32, ("replay:meddled", how), UNET)
     assert_agree(FP32, actual, expected)
-    calls = 5 + (replays == 2)
-    assert round(calls * actual.replayed / sum(actual.launched.values())) == replays
+    assert actual.replayed and "models.meddling runs" in actual.not_replayed["UNetModel"]
+    plain = run(FP32, ("replay:meddled", "nothing"), UNET)[1]
+    assert rms(plain.arrays[1] - expected.arrays[1]) > 100 * FP32_ERROR * rms(plain.arrays[1])
+
+
+def test_a_custom_sampler_is_not_replayed(run):
+    actual, expected = run(FP32, ("replay:custom_sampler",), UNET)
+    assert_agree(FP32, actual, expected)
+    assert not actual.replayed and actual.not_replayed == {"UNetModel": "models.meddling runs between its steps"}
 
 
 @pytest.mark.parametrize("architecture", ["sdxl", "flux"])  # many samplers have a branch for flow models

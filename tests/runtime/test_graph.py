@@ -1,5 +1,7 @@
 """A captured graph gives, on other inputs, the very bits that its function would; or else there is none."""
 
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ import torch.nn.functional as F
 import vk_runtime
 from runtime.checks import assert_close, seeded
 from vk_runtime.backend import devices
-from vk_runtime.backend.recording import record, signature
+from vk_runtime.backend.recording import record
 from vk_runtime.driver import uploads
 
 
@@ -77,9 +79,8 @@ UNREPEATABLE = {
     "uploads into another": lambda x, kept: kept[0].copy_(kept[1]) + x,
     "keeps": lambda x, kept: kept.append(x + 1) or x * 2,
     "returns its input": lambda x, kept: x,
-    "returns a part": lambda x, kept: (x * 2)[1:],
-    "returns one twice": lambda x, kept: [x * 2] * 2,
-    "returns a number": lambda x, kept: (x * 2, 3),
+    "returns what it never wrote": lambda x, kept: (x * 2, torch.empty_like(x)),
+    "returns a tensor on the CPU": lambda x, kept: (x * 2, torch.ones(4)),
 }
 
 
@@ -93,9 +94,11 @@ def test_what_cannot_be_repeated_is_not_captured(function):
 
 def test_signature_tells_layouts_and_sharing_apart():
     a, b = torch.ones(2, 4, 4, device="vk"), torch.ones(2, 4, 4, device="vk")
-    found = [signature(each) for each in ([a, b], [a, a], [a, b.mT], [a, b.half()], [a, b[0]], [a, b[1]])]
+    found = [
+        vk_runtime.Graph.signature(each) for each in ([a, b], [a, a], [a, b.mT], [a, b.half()], [a, b[0]], [a, b[1]])
+    ]
     assert all(found.count(each) == 1 for each in found)
-    assert signature([b, a]) == found[0]
+    assert vk_runtime.Graph.signature([b, a]) == found[0]
 
 
 def test_a_replay_can_be_stopped_and_survives_no_reset():
@@ -121,3 +124,60 @@ def test_a_result_keeps_its_memory_where_nothing_may_spill(monkeypatch):
     with torch.vk.vram_only():
         second = graph.replay([other.add_(1)], nothing)
     assert first.eq(2).all() and second.eq(8).all()
+
+
+def test_views_repeats_and_plain_data_are_returned_as_they_were():
+    def function(x):
+        image = F.conv2d(x, x[:, :, :1, :1])
+        return {"part": image[1:, :, 1:], "twice": [image, image], "bits": image.view(torch.int32), "other": (None, 3)}
+
+    first, second = (seeded(8, 8, 4, 4, seed=seed).to("vk") * 1 for seed in (0, 1))
+    _, graph = vk_runtime.capture(lambda: function(first), [first])
+    replayed = graph.replay([second], nothing)
+    torch.testing.assert_close(replayed, function(second), rtol=0, atol=0)
+    assert replayed["twice"][0] is replayed["twice"][1]
+    replayed["part"].zero_()
+    assert not replayed["twice"][0][1:, :, 1:].any()
+
+
+def test_what_the_host_computes_is_a_constant_and_a_weight_is_not():
+    x, weight = torch.ones(4, device="vk"), torch.ones(4)
+
+    def function():
+        table = torch.arange(4.0)
+        return x * table.to("vk") + table.neg_().to("vk") * 10 + weight.to("vk")
+
+    _, graph = vk_runtime.capture(function, [x])
+    weight.fill_(100)
+    assert graph.replay([x * 2], nothing).tolist() == [100, 92, 84, 76]
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x * x.sum().item(), "reads a result"),
+        (lambda x: x + torch.randn(4).to("vk"), "random"),
+        (lambda x: x + torch.empty_like(x).normal_(generator=torch.Generator()), "random"),
+        (lambda x: x + torch.ones(1 << 20).to("vk")[:4], "large tensors on the CPU"),
+        (
+            lambda x: F.conv1d(image := x.view(1, 2, 2), torch.ones(8, 2, 1, device="vk")) + image.add_(1).sum(),
+            "writes",
+        ),
+    ],
+)
+def test_the_obstacle_is_named(function, reason):
+    x = torch.ones(4, device="vk")
+    assert reason in vk_runtime.capture(lambda: function(x), [x])[1]
+
+
+def test_another_thread_is_left_out():
+    x, counter, seen = torch.ones(4, device="vk"), torch.zeros(4, device="vk"), []
+
+    def function():
+        doubled = x * 2
+        (thread := threading.Thread(target=lambda: seen.append((counter.add_(1) * 2, counter.cpu())))).start()
+        thread.join()
+        return doubled + 1
+
+    _, graph = vk_runtime.capture(function, [x])
+    assert graph.replay([x * 3], nothing).eq(7).all() and counter.eq(1).all()

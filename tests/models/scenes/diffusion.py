@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from unittest import mock
 
 import comfy.hooks
@@ -15,7 +14,6 @@ import node_helpers
 import torch
 from comfy.k_diffusion.sampling import BrownianTreeNoiseSampler
 from comfy.ldm.flux.layers import timestep_embedding
-from comfy.ldm.modules.diffusionmodules import openaimodel
 from comfy.patcher_extension import WrappersMP
 
 from benchmarks import formats, tasks
@@ -147,44 +145,6 @@ def hooked(sides, offloaded):
     prompts[:sides] = [comfy.hooks.set_hooks_for_conditioning(prompt, hooks) for prompt in prompts[:sides]]
     with mock.patch.object(management, "vram_state", management.VRAMState.NO_VRAM) if offloaded else nullcontext():
         return _sample(model, _latent(model), prompts, steps=5)
-
-
-def meddled(how):
-    """A node changes the model behind ComfyUI's back: before sampling, or when a step has already been replayed."""
-    model = _model("sdxl")
-    network, calls = model.model.diffusion_model, itertools.count()
-    last = network.out[2]
-
-    def doubled(function):
-        return lambda *args, **kwargs: 2 * function(*args, **kwargs)
-
-    with ExitStack() as undo:
-
-        def replace(owner, name, value):
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
-        def hook(gain):
-            undo.enter_context(last.register_forward_hook(lambda _, __, result: result * gain()))
-
-        def negate():
-            last.bias.neg_()
-            undo.callback(lambda: last.bias.neg_())
-
-        changes = {
-            "counting hook": lambda: None,
-            "late hook": lambda: hook(lambda: 2),
-            "method": lambda: replace(openaimodel.Upsample, "forward", doubled(openaimodel.Upsample.forward)),
-            "function": lambda: replace(openaimodel, "timestep_embedding", doubled(openaimodel.timestep_embedding)),
-            "attribute": lambda: replace(last, "padding_mode", "circular"),
-            "parameter": lambda: replace(last, "bias", torch.nn.Parameter(-last.bias, requires_grad=False)),
-            "data": lambda: replace(last.bias, "data", -last.bias),
-            "contents": negate,
-        }
-        if how == "counting hook":
-            hook(lambda: 1 + next(calls) / 4)
-        meddle = lambda step, *_: changes[how]() if step == 2 else None  # noqa: E731
-        return _sample(model, _latent(model), _prompts("sdxl"), steps=5, cfg=1.0, callback=meddle)
 
 
 def overridden():

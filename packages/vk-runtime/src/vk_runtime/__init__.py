@@ -2,6 +2,7 @@
 
 from .backend import compatibility, devices, module, operators, private, statistics
 from .backend.devices import interruptible
+from .backend.graph import Graph, capture
 from .backend.profile import profile
 from .driver.adapter import Adapter
 from .driver.api import validation_messages
@@ -14,10 +15,12 @@ compatibility.install()
 __all__ = [
     "Adapter",
     "DeviceLost",
+    "Graph",
     "OutOfHostMemory",
     "VulkanError",
     "VulkanUnavailable",
     "adapters",
+    "capture",
     "interruptible",
     "operators",
     "profile",

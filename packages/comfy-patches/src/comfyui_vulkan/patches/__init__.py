@@ -33,8 +33,6 @@ PATCHES = [
     Patch("lowbit:add_loaders", "nodes", on_cpu=True),
     Patch("overflow:guard_sampling", "comfy.samplers"),
     Patch("replay:replay_while_sampling", "comfy.samplers"),
-    Patch("replay:replay_diffusion_models", "comfy.model_base"),
-    Patch("replay:replay_control_nets", "comfy.controlnet"),
     Patch("tiling:tile_when_vram_is_full", "comfy.sd"),
     Patch("overflow:guard_vae", "comfy.sd"),
     Patch("recovery:rerun_after_failure", "execution"),

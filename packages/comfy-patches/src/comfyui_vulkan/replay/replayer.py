@@ -1,82 +1,200 @@
-"""Repeats the launches of a network's earlier call, for as long as nothing could make its Python act otherwise.
+"""Decides, for each call of a network during one run of a sampler, whether to run, capture or replay it.
 
-Custom nodes may count steps or change a model at any time. So a call is kept only if it ran none of their code, and is
-replayed only while its arguments are alike, and the network's attributes and the code that it ran are still the same.
+A call is replayed if its arguments are like those of a captured one, and the watch has seen nothing since that
+capture began. The network's Python would then do what it did before, as only ComfyUI's own code has run, and that
+has changed no model.
 """
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch.nn import Module
 
-from comfyui_vulkan.log import log
-from comfyui_vulkan.replay import code
 from comfyui_vulkan.replay.arguments import Arguments, Opaque
-from comfyui_vulkan.replay.snapshot import Snapshot
-from vk_runtime.backend.recording import Graph, record
+from comfyui_vulkan.replay.trust import Trust
+from comfyui_vulkan.replay.watch import Watch
+from vk_runtime import Graph, capture
 
-_MOST_CALLS = 32
+LEAST_HOST_SHARE = 0.25
+"""Of a call's time, that its Python must take for replay to pay. From about here on the host is the slower in a
+model's small layers and at each step's start, where the GPU then waits for it."""
+_MOST_CALLS = 64  # different sets of arguments in one run
+_EAGER_CALLS = 4  # how many of those are captured before they have been seen to recur
+_ATTEMPTS = 2  # captures in a row that may come to nothing. The first can meet a cache that is being filled
+
+_warm: WeakKeyDictionary[Module, set[Any]] = WeakKeyDictionary()
+"""The shapes that each network has run on, so that its plans are made and its weights rearranged."""
 
 
 @dataclass
 class _Call:
-    key: Any
     graph: Graph[Any] | None = None
-    snapshots: tuple[Snapshot, ...] = ()
-    residuals_left: list[int] = field(default_factory=list)
+    residuals_left: tuple[int, ...] = ()
+    wasted: int = 0
+    """Captures since the last replay."""
 
 
 class Replayer:
-    """Serves one network. `poll` is called throughout a replay, and may raise."""
+    def __init__(
+        self, watch: Watch, trust: Trust, poll: Callable[[], None], always: bool, reasons: MutableMapping[str, str]
+    ) -> None:
+        """`poll` is called throughout a replay, and may raise. `reasons` receives why a network is not replayed."""
+        self._watch, self._trust, self._poll, self._reasons = watch, trust, poll, reasons
+        self._always = always
+        self._calls: dict[tuple[Module, Any], _Call] = {}
+        self._host_bound: set[Module] = set()
+        self._given_up: set[Module] = set()
+        self._replayed: set[Module] = set()
+        self._obstacles: dict[Module, str] = {}
+        """Why the latest capture failed."""
+        self._capturing = 0
+        self._generation = 0
+        """Grows whenever all graphs are dropped."""
+        self._lock = threading.Lock()
 
-    def __init__(self, network: torch.nn.Module, poll: Callable[[], None]) -> None:
-        self._network, self._poll = network, poll
-        self._calls: list[_Call] = []
-        self._given_up = False
-
-    def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The first call with such arguments rearranges weights, so it is the second that is captured."""
-        function = functools.partial(method, self._network, *args, **kwargs)
-        if self._given_up or not code.can_note() or torch.is_grad_enabled():
-            return function()
+    def call(self, network: Module, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._watch.cover_this_thread(sampling=True)
+        function = functools.partial(method, network, *args, **kwargs)
+        if network in self._given_up:
+            return self._run(function)
         try:
-            arguments = Arguments(args, kwargs)
-        except Opaque:
-            self._give_up("a node has patched it")
-            return function()
-        call = next((call for call in self._calls if call.key == arguments.key), None)
-        if call is None:
-            self._calls.append(_Call(arguments.key))
-            if len(self._calls) > _MOST_CALLS or not arguments.tensors:
-                self._give_up("its arguments keep changing, or are not on the GPU")
-        elif call.graph is None:
-            return self._capture(call, function, arguments)
-        else:
-            result = call.graph.replay(arguments.tensors, self._poll)
-            # A replay changes nothing, so the GPU can be at it while we check.
-            if result is not None and all(snapshot.holds() for snapshot in call.snapshots):
-                for residuals, left in zip(arguments.residuals, call.residuals_left, strict=True):
-                    del residuals[left:]
-                return result
-            self._give_up("it has changed")
-        del arguments  # which would keep the residuals in VRAM
-        return function()
+            arguments = self._examine(args, kwargs)
+        except Opaque as obstacle:
+            self._give_up(network, str(obstacle))
+            return self._run(function)
+        with self._lock:
+            self._drop_stale_graphs()
 
-    def _capture(self, call: _Call, function: Callable[[], Any], arguments: Arguments) -> Any:
-        network, given = Snapshot.of_network(self._network), arguments.snapshot()
-        with code.noting_namespaces() as namespaces:
-            result, call.graph = record(function, arguments.tensors, network.on_host)
-        call.snapshots = network, Snapshot(list(namespaces))
-        call.residuals_left = list(map(len, arguments.residuals))
-        if stranger := code.stranger(namespaces):
-            self._give_up(f"it calls {stranger}")
-        elif call.graph is None or not given.holds() or network.includes_any(arguments.tensors):
-            self._give_up("it computes on the host, or keeps a state")
+        shapes = tuple((tensor.shape, tensor.dtype) for tensor in arguments.tensors)
+        is_new = (network, arguments.key) not in self._calls
+        call = self._calls.setdefault((network, arguments.key), _Call())
+        if len(self._calls) > _MOST_CALLS:
+            self._give_up(network, "its arguments keep changing")
+        elif is_new and (shapes not in _warm.get(network, ()) or len(self._calls) > _EAGER_CALLS):
+            return self._warm_up(network, function, arguments, shapes)
+        elif call.graph and (result := self._replay(call, call.graph, arguments)) is not None:
+            self._replayed.add(network)
+            return result
+        elif call.wasted < _ATTEMPTS:
+            return self._capture(network, call, function, arguments)
+        del arguments  # which would keep the residuals in VRAM
+        return self._run(function)
+
+    def finish(self) -> None:
+        """Gives a reason for each network that was called and never replayed."""
+        for network in {network for network, _ in self._calls} - self._replayed:
+            self._report(network, self._obstacles.get(network, "too few of its calls are alike"))
+
+    def _examine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if torch.is_grad_enabled():
+            raise Opaque("gradients are being computed")
+        if stranger := self._watch.waiting_stranger():
+            raise Opaque(stranger)
+        # Some samplers pass a slice of their schedule, which lies elsewhere in its block at each step.
+        options = kwargs.get("transformer_options")
+        sigmas = options.get("sigmas") if type(options) is dict else None
+        if options and type(sigmas) is torch.Tensor and sigmas.untyped_storage().nbytes() != sigmas.nbytes:
+            options["sigmas"] = sigmas.clone()
+        arguments = Arguments(args, kwargs, self._trust)
+        if not arguments.tensors:
+            raise Opaque("it runs on the CPU")
+        return arguments
+
+    def _run(self, function: Callable[[], Any]) -> Any:
+        if self._capturing or any(call.graph for call in list(self._calls.values())):
+            return function()
+        with self._watch.resting():
+            result = function()
+        self._watch.finding = self._watch.finding or "another model runs unwatched"
         return result
 
-    def _give_up(self, reason: str) -> None:
-        log.debug("The steps of %s are not replayed, as %s.", type(self._network).__name__, reason)
-        self._given_up = True
-        self._calls.clear()
+    def _warm_up(self, network: Module, function: Callable[[], Any], arguments: Arguments, shapes: Any) -> Any:
+        """A network that keeps an argument may recognise it later, and then skip work that another would need."""
+        references = list(map(sys.getrefcount, arguments.tensors))
+        result = self._run(function)
+        if any(map(int.__gt__, map(sys.getrefcount, arguments.tensors), references)):
+            self._give_up(network, "it keeps its arguments")
+        else:
+            _warm.setdefault(network, set()).add(shapes)
+        return result
+
+    def _replay(self, call: _Call, graph: Graph[Any], arguments: Arguments) -> Any:
+        with self._watch.resting():
+            result = graph.replay(arguments.tensors, self._poll)
+        if result is None:
+            call.graph = None
+        else:
+            call.wasted = 0
+            for residuals, left in zip(arguments.residuals, call.residuals_left, strict=True):
+                del residuals[left:]
+        return result
+
+    def _capture(self, network: Module, call: _Call, function: Callable[[], Any], arguments: Arguments) -> Any:
+        device, timed = arguments.tensors[0].device, not self._always and network not in self._host_bound
+        if timed:
+            torch.vk.synchronize(device)  # type: ignore[attr-defined]
+        call.wasted += 1
+        with self._lock:
+            if self._drop_stale_graphs():
+                self._watch.reset()
+            self._capturing += 1
+            generation, random_state, start = self._generation, random.getstate(), time.perf_counter()
+        try:
+            result, graph = capture(function, arguments.tensors)
+        finally:
+            with self._lock:
+                self._capturing -= 1
+
+        if finding := self._watch.finding:
+            graph = f"{finding} during its steps"
+        elif generation != self._generation:
+            graph = "another thread changed a model"
+        elif random.getstate() != random_state or not _are_unchanged(arguments):
+            graph = "a patch keeps a state"
+        if isinstance(graph, str):
+            self._obstacles[network] = graph
+            if finding or call.wasted == _ATTEMPTS:
+                self._report(network, graph)
+            return result
+        if timed:
+            torch.vk.synchronize(device)  # type: ignore[attr-defined]
+            if graph.host_seconds < LEAST_HOST_SHARE * (time.perf_counter() - start):
+                self._give_up(network, "the GPU is slower than the model's Python, so replay would save nothing")
+                return result
+            self._host_bound.add(network)
+        call.graph, call.residuals_left = graph, tuple(map(len, arguments.residuals))
+        return result
+
+    def _drop_stale_graphs(self) -> bool:
+        """Returns whether the watch has seen anything."""
+        if not (finding := self._watch.finding):
+            return False
+        self._generation += 1
+        for (network, _), call in list(self._calls.items()):
+            if call.graph:
+                call.graph = None
+                self._report(network, f"{finding} between its steps")
+        return True
+
+    def _give_up(self, network: Module, reason: str) -> None:
+        self._report(network, reason)
+        self._given_up.add(network)
+        self._calls = {key: call for key, call in list(self._calls.items()) if key[0] is not network}
+
+    def _report(self, network: Module, reason: str) -> None:
+        self._reasons.setdefault(type(network).__name__, reason)
+
+
+def _are_unchanged(arguments: Arguments) -> bool:
+    try:
+        return arguments.are_unchanged()
+    except Opaque:
+        return False

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..driver.capture import refuse
 from . import devices, private, statistics
 from .private import Operator
 from .tensors import host_view, is_ours, is_oversized
@@ -47,6 +48,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any, copies: dict[int
 
 def on_cpu(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str | None) -> Any:
     """Counts the call under `reason`, unless the CPU is where the operator is meant to run."""
+    refuse(f"{operator.name()} runs on the CPU")
     parameters = private.schema(operator).arguments
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | dict(kwargs)
     originals = {id(value): value for value in private.leaves(given) if isinstance(value, Tensor)}

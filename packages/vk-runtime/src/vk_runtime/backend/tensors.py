@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..driver.capture import refuse
 from ..driver.errors import OutOfDeviceMemory
 from ..driver.memory import ALIGNMENT, Block
 from ..kernels.core.view import Unsupported, dense_strides
@@ -129,6 +130,7 @@ def is_oversized(tensor: torch.Tensor) -> bool:
 
 def host_view(tensor: torch.Tensor) -> torch.Tensor:
     """An oversized tensor's own memory, as a CPU tensor."""
+    refuse("a tensor passes the driver's largest allocation")
     view = torch.empty(0, dtype=tensor.dtype, device="cpu")
     offset = (tensor.data_ptr() & OFFSET_MASK) // tensor.itemsize
     private.copy_lazy_flags(tensor, view.set_(block_of(tensor).form.memory, offset, tensor.shape, tensor.stride()))

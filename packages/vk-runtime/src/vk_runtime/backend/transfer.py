@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..driver.capture import active
 from ..driver.device import Device
 from ..driver.memory import Block
 from ..kernels.core.plan import Plan
@@ -51,10 +52,8 @@ def send(device: Device, block: Block, offset: int, contents: Tensor) -> None:
     """Uploads a run of bytes."""
     with device.lock:
         device.commands.check_alive()
-        if (capture := device.queue.capture) and not capture.add_upload(
-            block, offset, contents, contents.untyped_storage().data_ptr()
-        ):
-            device.queue.capture = None
+        if active.capture:
+            active.capture.add_upload(block, offset, contents)
         for start, window in device.transfers.upload(block, offset, contents.nbytes):
             torch.frombuffer(window, dtype=torch.uint8).copy_(contents[start : start + len(window)])
 

@@ -88,6 +88,11 @@ class Commands:
         self._bound: Any = None
         self._batch = self._begin()
 
+    @property
+    def waited(self) -> float:
+        """The seconds that the host has spent waiting for the GPU so far."""
+        return self.timeline.waited + self.upload_timeline.waited
+
     def barrier(self) -> None:
         self._pipeline_barrier(self._batch.buffer, *self._next_barrier)
         self._ordered_for_copies = self._next_barrier is self._between_all

@@ -4,10 +4,13 @@ import struct
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .memory import Block
 from .programs import Shader
+
+if TYPE_CHECKING:
+    from .capture import Capture
 
 
 @dataclass(frozen=True)
@@ -83,9 +86,12 @@ class Arrival(Step):
 
 
 class Launch:
-    __slots__ = ("blocks", "fusible", "next_group", "number", "offsets", "step")
+    __slots__ = ("blocks", "capture", "fusible", "next_group", "number", "offsets", "step")
 
-    def __init__(self, step: Step, blocks: list[Block], offsets: list[int], number: int, fusible: bool) -> None:
+    def __init__(
+        self, step: Step, blocks: list[Block], offsets: list[int], number: int, fusible: bool, capture: "Capture | None"
+    ) -> None:
         self.step, self.blocks, self.offsets, self.number, self.fusible = step, blocks, offsets, number, fusible
+        self.capture = capture
         self.next_group = 0
         """The first workgroup that is not yet dispatched."""

@@ -12,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import ClassVar
 
-from .capture import Capture
+from .capture import active, refuse
 from .commands import Commands
 from .errors import DeviceLost, OutOfDeviceMemory, OutOfHostMemory, VulkanError
 from .launch import Arrival, Copy, Launch, Step
@@ -43,8 +43,6 @@ class Queue:
         self.fusing = True
         self.launched: Counter[str] = Counter()
         self.spilled = self.replayed = 0
-        self.capture: Capture | None = None
-        """The graph capture in progress. Anything that cannot be replayed sets it to None."""
 
     def push(self, step: Step, blocks: list[Block], offsets: list[int], fusible: bool = True) -> None:
         self._append(step, blocks, offsets, fusible)
@@ -119,7 +117,9 @@ class Queue:
         self._number = number = self._number + 1
         for block in blocks:
             block.last_use = number
-        self._pending.append(Launch(step, blocks, offsets, number, fusible))
+        if (capture := active.capture) and capture.queue is not self:
+            refuse("it computes on two devices")
+        self._pending.append(Launch(step, blocks, offsets, number, fusible, capture))
 
     def _keep_moving(self) -> None:
         """After an interruption the queue rests until the next flush, by when the caller has freed its tensors."""
@@ -229,7 +229,7 @@ class Queue:
         for slot in slots:
             if consumer.offsets[slot] != producer.offsets[-1]:
                 return False  # rule 4
-        if (fusion := producer.step.fuse(step, slots)) is None:
+        if consumer.capture is not producer.capture or (fusion := producer.step.fuse(step, slots)) is None:
             return False
         consumer.step, kept = fusion
         consumer.blocks = inputs + [blocks[slot] for slot in kept]
@@ -259,8 +259,8 @@ class Queue:
         else:
             if not launch.next_group:
                 self.launched[step.kind] += 1
-                if self.capture:
-                    self.capture.add(launch)
+                if launch.capture:
+                    launch.capture.add(launch)
             launch.next_group = commands.dispatch(step, addresses, launch.next_group)
         epoch = commands.epoch
         for span in spans:

@@ -1,5 +1,6 @@
 """One of the GPU's queues, with a pool of command buffers and a semaphore that counts what it has finished."""
 
+import time
 from typing import Any
 
 from .api import chain, vk
@@ -41,6 +42,7 @@ class Timeline:
         self._submission, self._waiting, self._beginning = map(vk.ffi.addressof, self._structures)
         self.submitted = 0
         """The value that it reaches when all that it has been given is done."""
+        self.waited = 0.0
 
     def new_buffer(self) -> Any:
         request = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
@@ -65,7 +67,9 @@ class Timeline:
 
     def wait(self, value: int) -> None:
         self._value[0] = min(value, self.submitted)
+        start = time.perf_counter()
         vk.vkWaitSemaphores(self._device, self._waiting, 2**64 - 1)
+        self.waited += time.perf_counter() - start
 
     def close(self) -> None:
         vk.vkDestroyCommandPool(self._device, self._pool, None)

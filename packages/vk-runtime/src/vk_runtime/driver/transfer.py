@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from . import uploads
+from . import capture, uploads
 from .commands import Commands
 from .errors import OutOfDeviceMemory, OutOfHostMemory
 from .launch import Copy
@@ -48,7 +48,7 @@ class Transfers:
     def download(self, block: Block, offset: int, nbytes: int) -> Iterator[tuple[int, memoryview]]:
         """The caller reads each window."""
         self.downloaded += nbytes
-        self._queue.capture = None
+        capture.refuse("it reads a result on the CPU")
         if self._vram.heap.mapped:
             self._queue.flush()
             span = block.span or self._queue.bind(block)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...driver.capture import refuse
 from ..fallback import on_cpu
 from ..private import Operator
 from ..registry import aten, register
@@ -13,10 +14,12 @@ from ..transfer import copy
 
 
 def _fill(operator: Operator, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    refuse("it draws random numbers")
     return copy(target, operator(torch.empty_like(target, device="cpu"), *args, **kwargs))
 
 
 def _draw(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    refuse("it draws random numbers")
     return on_cpu(operator, args, kwargs, None)
 
 
