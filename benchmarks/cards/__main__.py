@@ -1,6 +1,7 @@
-"""Compiles every default kernel for AMD and Intel cards that are not there, and counts its main loop.
+"""Compiles every default kernel for AMD and Intel cards that are not there, counts its main loop's products for each
+instruction slot, and executes AMD's code in an emulator. Fails on a spill or a wrong result. Nothing is timed.
 
-Fails on a compile error or a spill. Nothing is timed.
+~ marks a count in which inner loops turn once. The emulator's counts, named "ceiling", are exact.
 """
 
 import argparse
@@ -18,14 +19,22 @@ _SHIM_CHATTER = re.compile(
 
 def _check(name: str, release: str, options: argparse.Namespace) -> int:
     """Runs in a process of its own, which sees this card alone."""
-    from . import compiling, simulation
+    from . import compiling, executing, simulation
 
     card = simulation.Card(name)
     adapter = card.gpu.device.adapter
     print(f"\n{name} ({mesa.CARDS[name].sold_as}) on {adapter.driver_info}")
     dump = options.dump and options.dump / f"{name}-{release}"
-    failures = compiling.compile_all(card, options.only, options.tuning, dump)
-    print(f"{name} on {adapter.driver_info}: {len(failures)} failures", *failures, sep="\n  ")
+    compiled, failures = 0, list[str]()
+    if options.stage != "execute":
+        compiled, failures = compiling.compile_all(card, options.only, options.tuning, dump)
+    executed = 0
+    if options.stage != "compile" and card.generation:
+        executed, wrong = executing.execute_all(card, options.only)
+        executing.print_ceilings(card, options.only)
+        failures += wrong
+    summary = f"{compiled} kernels compiled, {executed} cases executed, {len(failures)} failures"
+    print(f"{name} on {adapter.driver_info}: {summary}", *failures, sep="\n  ")
     return int(bool(failures))
 
 
@@ -34,6 +43,7 @@ def main() -> int:
     parser.add_argument("cards", nargs="*", metavar="CARD", help=f"any of {', '.join(mesa.CARDS)}; all by default")
     parser.add_argument("--mesa", choices=mesa.MESAS, help="both by default")
     parser.add_argument("-k", dest="only", default="", metavar="REGEX", help="only kernels whose names match")
+    parser.add_argument("--stage", choices=["compile", "execute"], help="both by default")
     parser.add_argument("--tuning", action="store_true", help="also the tiles that only `tune` tries")
     parser.add_argument("--dump", type=Path, metavar="FOLDER", help="write each kernel's source and assembly there")
     parser.add_argument("--inside", nargs=2, help=argparse.SUPPRESS)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import qlinear_op
 from benchmarks import formats
 from vk_runtime.kernels.attention.blocks import HEAD_SIZES
+from vk_runtime.kernels.core.integers import round_up
 
 from . import choices
 from .choices import Choice
@@ -33,12 +34,25 @@ def _gated(x: torch.Tensor, weight: torch.Tensor, gate: torch.Tensor) -> torch.T
 
 
 @functools.cache
-def _weights(dtype: torch.dtype) -> dict[str, qlinear_op.Packed]:
-    return formats.samples(256, 3072, dtype)
+def weights(rows: int, depth: int, dtype: torch.dtype) -> dict[str, qlinear_op.Packed]:
+    """A seeded weight in every format."""
+    torch.manual_seed(0)
+    made, padded = formats.samples(rows, depth, dtype), formats.samples(round_up(rows, 128), depth, dtype)
+    for name, form in qlinear_op.FORMATS.items():
+        if form.tiled_scales:
+            made[name] = padded[name]._replace(rows=rows, block_scale=padded[name].block_scale.clamp(112, 119))
+        elif form.planes:
+            data = torch.randint(-128, 128, (rows, depth // form.block * form.block_bytes), dtype=torch.int8)
+            made[name] = qlinear_op.Packed(
+                data, name, rows, depth, torch.rand(rows) / 99, torch.rand(rows, depth // 32)
+            )
+    return made
 
 
 def _low_bit(dtype: torch.dtype, name: str, rows: int) -> Callable[[], object]:
-    return _on(dtype, lambda x: qlinear_op.linear(x, qlinear_op.moved(_weights(dtype)[name], "vk")), (rows, 3072))
+    return _on(
+        dtype, lambda x: qlinear_op.linear(x, qlinear_op.moved(weights(256, 3072, dtype)[name], "vk")), (rows, 3072)
+    )
 
 
 def _of_engine(engine: Choice, tuning: bool) -> Iterator[Entry]:
@@ -54,8 +68,8 @@ def _of_engine(engine: Choice, tuning: bool) -> Iterator[Entry]:
     yield Entry("conv-3d", on(F.conv3d, (1, 96, 6, 120, 208), (96, 96, 3, 3, 3), padding=(0, 1, 1)), best)
     yield Entry("conv-transposed", on(F.conv_transpose2d, (1, 128, 64, 64), (128, 128, 4, 4), stride=2), best)
     if engine.dtype != torch.float32:
-        for name in _weights(engine.dtype):
-            yield Entry(f"lowbit-{name}", _low_bit(engine.dtype, name, 4096), best)
+        for name in weights(256, 3072, engine.dtype):
+            yield Entry(f"lowbit-{name}", _low_bit(engine.dtype, name, 256), best)
     for size in sorted({40, 80, *HEAD_SIZES}):
         attend = functools.partial(on, F.scaled_dot_product_attention, *[(1, 8, 1000, size)] * 3)
         for choice in choices.with_blocks(engine, size, tuning):
@@ -87,8 +101,9 @@ def _others(dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], object]]]:
     yield "float64", on(lambda x: x.double().sin(), (1000, 64))
     yield "embedding", on(lambda table: F.embedding(torch.arange(77, device="vk"), table), (1000, 768))
     if dtype != torch.float32:
-        for name in _weights(dtype):
+        for name in weights(256, 3072, dtype):
             yield f"gemv-{name}", _low_bit(dtype, name, 1)
+            yield f"unpack-{name}", _low_bit(dtype, name, 4096)
 
 
 def entries(tuning: bool) -> Iterator[Entry]:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from vk_runtime import VulkanError
 from vk_runtime.driver.executables import spilled
-from vk_runtime.driver.launch import Step
+from vk_runtime.driver.programs import Shader
 
 from . import catalog, counts
-from .simulation import Binary, Card
+from .binaries import Binary
+from .simulation import Card
 
 # Each under RADV's name, then ANV's. RADV rounds its own count of registers up to what the occupancy allows.
 _COLUMNS = {
@@ -33,32 +34,32 @@ def _row(binary: Binary, card: str) -> tuple[str, str]:
     return "".join(f"{cell:>8}" for cell in (*cells, binary.subgroup_size, ratio)), kinds
 
 
-def compile_all(card: Card, only: str, tuning: bool, dump: Path | None) -> list[str]:
-    """Returns the failures. A spill is one, but in a kernel that only tuning tries."""
+def compile_all(card: Card, only: str, tuning: bool, dump: Path | None) -> tuple[int, list[str]]:
+    """Returns how many kernels there were, and the failures. A spill is one, but in a kernel that only tuning tries."""
     defaults = {entry.name for entry in catalog.entries(tuning=False)}
-    failures, seen = [], set()
-    print("".join(f"{column:>8}" for column in (*_COLUMNS, "lanes", "a slot")), " kernel")
+    failures, seen = [], set[Shader]()
     for entry in catalog.entries(tuning):
         if not re.search(only, entry.name):
             continue
-        steps: list[Step] = []
+        launches = []
         try:
             with entry.choice.forced() if entry.choice else contextlib.nullcontext():
-                steps = card.launches(entry.run)
+                launches = card.launches(entry.run)
         except VulkanError as error:
             failures.append(f"{entry.name}: {error}")
-        for step in steps:
+        for step, binary, _ in launches:
             if step.shader in seen:
                 continue
+            if not seen:
+                print("".join(f"{column:>8}" for column in (*_COLUMNS, "lanes", "a slot")), " kernel")
             seen.add(step.shader)
-            figures, kinds = _row(step.pipeline, card.name)
+            figures, kinds = _row(binary, card.name)
             print(f"{figures}  {entry.name}: {step.label}{f' [{kinds}]' * bool(kinds)}", flush=True)
-            if spilled(step.pipeline.statistics) and entry.name in defaults:
+            if spilled(binary.statistics) and entry.name in defaults:
                 failures.append(f"{entry.name}: {step.label} spills")
             if dump:
                 dump.mkdir(parents=True, exist_ok=True)
                 stem = re.sub(r"\W+", "-", f"{entry.name} {step.label}")
-                (dump / f"{stem}.s").write_text(step.pipeline.assembly)
+                (dump / f"{stem}.s").write_text(binary.assembly)
                 (dump / f"{stem}.comp").write_text(step.shader.source)
-    print(f"{len(seen)} kernels compiled. ~ marks a loop whose inner loops are counted as one turn.")
-    return failures if seen or failures else [f"No kernel's name matches {only!r}."]
+    return len(seen), failures

@@ -29,13 +29,17 @@ class Loop:
         return sum(cost.products for cost in self.costs)
 
     @property
+    def slots(self) -> float:
+        return sum(cost.slots for cost in self.costs)
+
+    @property
     def products_per_slot(self) -> float:
         """Only the kind that does most of the work counts. The rest is overhead, such as a flush to fp32."""
         work: Counter[str] = Counter()
         for cost in self.costs:
             work[cost.kind] += cost.products  # type: ignore[assignment]
         main = max(work.values())
-        return sum(each for each in work.values() if each > main / 5) / sum(cost.slots for cost in self.costs)
+        return sum(each for each in work.values() if each > main / 5) / self.slots
 
     @property
     def instructions(self) -> Counter[str]:

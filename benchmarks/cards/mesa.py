@@ -19,16 +19,18 @@ class Card:
     chip: str
     """Its name in Mesa's shims."""
     sold_as: str
+    generation: int | None = None
+    """AMD's number for the instruction set."""
 
 
 CARDS = {
-    "gfx803": Card("radeon", "polaris10", "RX 580"),
-    "gfx900": Card("radeon", "vega10", "Vega 56 and 64"),
-    "gfx906": Card("radeon", "vega20", "MI50, Radeon VII"),
-    "gfx1010": Card("radeon", "navi10", "RX 5700"),
-    "gfx1030": Card("radeon", "navi21", "RX 6800"),
-    "RDNA3": Card("radeon", "navi31", "RX 7900"),
-    "RDNA4": Card("radeon", "gfx1201", "RX 9070"),
+    "gfx803": Card("radeon", "polaris10", "RX 580", 8),
+    "gfx900": Card("radeon", "vega10", "Vega 56 and 64", 9),
+    "gfx906": Card("radeon", "vega20", "MI50, Radeon VII", 9),
+    "gfx1010": Card("radeon", "navi10", "RX 5700", 10),
+    "gfx1030": Card("radeon", "navi21", "RX 6800", 10),
+    "RDNA3": Card("radeon", "navi31", "RX 7900", 11),
+    "RDNA4": Card("radeon", "gfx1201", "RX 9070", 12),
     "IrisXe": Card("intel", "tgl", "Iris Xe"),
     "ArcA": Card("intel", "dg2", "Arc A770"),
     "ArcB": Card("intel", "bmg", "Arc B580"),

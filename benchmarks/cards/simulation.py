@@ -1,109 +1,56 @@
-"""Opens the simulated card as `vk`. Its driver compiles; its memory is ours, and its launches go to a callback."""
+"""Opens the simulated card as `vk`. Its driver compiles, its memory is ours, and the emulator may run its launches."""
 
-import json
+import bisect
 import mmap
+import re
 import sys
-import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
-from hashlib import sha256
-from typing import Any
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
+
 from vk_runtime.backend import devices
-from vk_runtime.driver import cache, device, executables, selection
-from vk_runtime.driver.api import device_function, vk
+from vk_runtime.driver import device, selection
 from vk_runtime.driver.commands import Commands
 from vk_runtime.driver.heap import Chunk
 from vk_runtime.driver.launch import Step
-from vk_runtime.driver.memory import Span
-from vk_runtime.driver.programs import Programs, Shader
+from vk_runtime.driver.memory import ALIGNMENT, Span
 
-_MEMORY = 16 << 30
+from . import emulator, mesa
+from .binaries import POINTER_REGISTER, Binary, Disassembler
 
-
-@dataclass(frozen=True)
-class Binary:
-    """A kernel as the driver compiled it."""
-
-    statistics: dict[str, float]
-    subgroup_size: int
-    assembly: str
+_SPACE = 1 << 38
+_MAP_NORESERVE = 0x4000
+_PUSH_BYTES = 512  # a kernel may fetch more of them than it uses
 
 
-class _Disassembler(Programs):
-    """Makes a Binary of each kernel in place of a pipeline, and keeps it on disk."""
+class _Memory:
+    """Stands in for every pool. Its pages cost nothing until they are touched, and no address is used twice."""
 
-    def _create(self, shader: Shader, flags: int = 0) -> Binary:
-        entry = f"binaries/{self._adapter.cache_key}/{sha256(repr(shader).encode()).hexdigest()}"
-        if stored := cache.read(entry):
-            return Binary(**json.loads(zlib.decompress(stored)))
-        pipeline = super()._create(shader, vk.VK_PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR)
-        properties = executables.entries(
-            self._device,
-            "vkGetPipelineExecutablePropertiesKHR",
-            vk.VkPipelineInfoKHR(pipeline=pipeline),
-            "VkPipelineExecutablePropertiesKHR",
-            vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_PROPERTIES_KHR,
-        )
-        binary = Binary(
-            executables.statistics(self._device, pipeline), properties[0].subgroupSize, self._assembly(pipeline)
-        )
-        vk.vkDestroyPipeline(self._device, pipeline, None)
-        cache.write(entry, zlib.compress(json.dumps(asdict(binary)).encode(), 1))
-        return binary
+    def __init__(self, start: int) -> None:
+        self.start = self._next = start
+        self.contents = np.frombuffer(mmap.mmap(-1, _SPACE, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+        self.heap = SimpleNamespace(mapped=True, total=_SPACE, room=lambda: _SPACE)
+        self.poisons = False
+        """Whether new memory reads as NaN, so that a result that was never written shows."""
+        self._lent: list[range] = []
 
-    def _assembly(self, pipeline: Any) -> str:
-        """The last of the compiler's stages."""
-        function = "vkGetPipelineExecutableInternalRepresentationsKHR"
-        subject = vk.VkPipelineExecutableInfoKHR(pipeline=pipeline)
-        kind = vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_INTERNAL_REPRESENTATION_KHR
-        stages = executables.entries(
-            self._device, function, subject, "VkPipelineExecutableInternalRepresentationKHR", kind
-        )
-        last = stages[len(stages) - 1]
-        last.pData = text = vk.ffi.new("char[]", last.dataSize + 1)
-        count = vk.ffi.new("uint32_t *", len(stages))
-        device_function(self._device, function)(self._device, vk.ffi.addressof(subject), count, stages)
-        return vk.ffi.string(text).decode()
+    def allocate(self, nbytes: int) -> Span:
+        self._lent.append(range(address := self._next, address + nbytes))
+        self._next += nbytes + 2 * ALIGNMENT & -ALIGNMENT
+        window = self.contents[address - self.start :][:nbytes]
+        if self.poisons:
+            window[:] = 0xFF
+        return Span(Chunk(None, None, address, nbytes, window.data), address, nbytes, 0, [])
 
-    def statistics(self, shader: Shader) -> dict[str, float]:
-        return self.request(shader).result().statistics
+    def holding(self, address: int) -> range:
+        return self._lent[max(0, bisect.bisect(self._lent, address, key=lambda lent: lent.start) - 1)]
 
     def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
-
-    def _save_soon(self) -> None:
-        """There are no pipelines to save."""
-
-
-class Memory:
-    """The card's address space, in pages of ours that cost nothing until they are touched."""
-
-    START = (1 << 32) - (64 << 10)
-    """Just below a multiple of 2^32, so that addresses carry into their upper word."""
-
-    def __init__(self) -> None:
-        self.bytes = memoryview(mmap.mmap(-1, _MEMORY, mmap.MAP_PRIVATE))
-        self.used = 0
-
-
-class _Heap:
-    mapped, total = True, _MEMORY
-
-    def __init__(self, memory: Memory) -> None:
-        self._memory, self.reserved = memory, 0
-
-    def room(self, *, fresh: bool = False) -> int:
-        return _MEMORY - self._memory.used
-
-    def allocate(self, size: int) -> Chunk:
-        start = self._memory.used
-        self._memory.used += size
-        return Chunk(None, None, Memory.START + start, size, self._memory.bytes[start : start + size])
-
-    def free(self, chunk: Chunk) -> None:
-        """Addresses are not used again."""
+        """It ends with the process."""
 
 
 class _Commands(Commands):
@@ -128,29 +75,70 @@ class _Commands(Commands):
     barrier = submit = keep_busy = close = lambda self: None
 
 
+class Launch(NamedTuple):
+    step: Step
+    binary: Binary
+    profile: emulator.Profile | None
+
+
 class Card:
     """The one simulated card of this process."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.memory = name, Memory()
-        self._steps: list[Step] = []
+        self.name, self.generation = name, mesa.CARDS[name].generation
+        # RADV keeps push constants in 4 GiB whose upper address word is fixed. Ours lie at the end of those, so the
+        # tensors that follow them start on one side of a carry into that word, and go on beyond it.
+        upper_word = 0 if self.generation == 8 else 0xFFFF8000
+        self._memory = _Memory((upper_word + 1 << 32) - (64 << 10))
+        self._pushed = self._memory.allocate(_PUSH_BYTES)
+        self._launches: list[Launch] = []
+        self._executes = False
         [adapter] = selection.adapters()
-        selection.adapters()[:] = [replace(adapter, total_memory=_MEMORY, max_allocation=_MEMORY)]
-        parts = {
-            "Programs": _Disassembler,
-            "Heap": lambda *_: _Heap(self.memory),
+        selection.adapters()[:] = [replace(adapter, total_memory=16 << 30, max_allocation=4 << 30)]
+        parts: dict[str, Any] = {
+            "Programs": Disassembler,
+            "Pool": lambda *_: self._memory,
             "Commands": lambda *_: _Commands(self._launch),
+            "Heap": lambda *_: None,
             "Timeline": lambda *_: None,
         }
-        with mock.patch.multiple(device, **parts):  # type: ignore[call-overload]
+        with mock.patch.multiple(device, **parts):
             self.gpu = devices.gpu()
 
-    def launches(self, run: Callable[[], object]) -> list[Step]:
-        """The steps that an operator launches. The `pipeline` of each is a Binary."""
-        self._steps = []
-        _result = run()  # or its launch would be dropped
-        self.gpu.device.synchronize()
-        return self._steps
+    def launches(self, run: Callable[[], object], execute: bool = False) -> list[Launch]:
+        """What an operator launches."""
+        self._launches, self._executes, self._memory.poisons = [], execute, execute
+        try:
+            _result = run()  # or its launch would be dropped
+            self.gpu.device.synchronize()
+        except emulator.Fault as fault:
+            self.gpu.device.queue.abandon(fault)
+            raise
+        finally:
+            self._executes = False
+        return self._launches
 
     def _launch(self, step: Step, addresses: list[int]) -> None:
-        self._steps.append(step)
+        # Planners choose kernels by what their probes of the card find, so those run whenever they can.
+        executes = self._executes or (self.generation and "probe" in step.label)
+        self._launches.append(Launch(step, step.pipeline, self._execute(step, addresses) if executes else None))
+
+    def _execute(self, step: Step, addresses: list[int]) -> emulator.Profile:
+        programs, binary, pushed = self.gpu.device.programs, step.pipeline, self._pushed
+        assert isinstance(programs, Disassembler) and self.generation
+        constants = step.packer.pack(*addresses, 0, step.constants)
+        pushed.window(0, len(constants))[:] = constants
+        first, words = programs.preloaded(step.shader)
+        registers = [0] * POINTER_REGISTER + [pushed.address & 0xFFFFFFFF] * (first > POINTER_REGISTER)
+        tensors = [self._memory.holding(address) for address in (pushed.address, *addresses)]
+        dispatch = emulator.Dispatch(
+            assembly=binary.assembly,
+            generation=self.generation,
+            groups=step.groups,
+            threads=int(re.findall(r"#define THREADS (\d+)", step.shader.source)[0]),
+            lanes=binary.subgroup_size,
+            shared_bytes=int(binary.statistics["LDS size"]),
+            user_registers=registers + [pushed.window(0, _PUSH_BYTES).cast("I")[word] for word in words],
+            memory=emulator.GlobalMemory(self._memory.contents, self._memory.start, tensors),
+        )
+        return emulator.execute(dispatch)

@@ -63,7 +63,10 @@ class Programs:
                 self._save_soon()
         return self.pipelines[shader]
 
-    def _create(self, shader: Shader, flags: int = 0) -> Any:
+    def _create(self, shader: Shader) -> Any:
+        return self._build(shader, self._cache)
+
+    def _build(self, shader: Shader, pipeline_cache: Any, flags: int = 0) -> Any:
         try:
             code = self._compiler.compile(shader.source)
         except VulkanError as error:
@@ -84,7 +87,7 @@ class Programs:
             if "pipelineExecutableInfo" in self._adapter.features:
                 flags |= vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
             request = vk.VkComputePipelineCreateInfo(flags=flags, stage=stage, layout=self.layout)
-            return vk.vkCreateComputePipelines(self._device, self._cache, 1, [request], None)[0]
+            return vk.vkCreateComputePipelines(self._device, pipeline_cache, 1, [request], None)[0]
         finally:
             vk.vkDestroyShaderModule(self._device, module, None)
 
@@ -110,11 +113,16 @@ class Programs:
             if self._due is None:
                 return
             self._due = None
-            size = vk.ffi.new("size_t *")
-            vk.lib.vkGetPipelineCacheData(self._device, self._cache, size, vk.ffi.NULL)
-            contents = vk.ffi.new("char[]", size[0])
-            if vk.lib.vkGetPipelineCacheData(self._device, self._cache, size, contents) == vk.VK_SUCCESS:
-                cache.write(self._entry, vk.ffi.buffer(contents, size[0])[:])
+            if contents := self._contents(self._cache):
+                cache.write(self._entry, contents)
+
+    def _contents(self, pipeline_cache: Any) -> bytes:
+        """Empty if the cache grew while it was read."""
+        size = vk.ffi.new("size_t *")
+        vk.lib.vkGetPipelineCacheData(self._device, pipeline_cache, size, vk.ffi.NULL)
+        contents = vk.ffi.new("char[]", size[0])
+        whole = vk.lib.vkGetPipelineCacheData(self._device, pipeline_cache, size, contents) == vk.VK_SUCCESS
+        return vk.ffi.buffer(contents, size[0])[:] if whole else b""
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
