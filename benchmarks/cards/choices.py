@@ -9,7 +9,7 @@ import torch
 
 from vk_runtime.backend import devices
 from vk_runtime.kernels.attention import blocks
-from vk_runtime.kernels.attention.workgroup import Block, for_block
+from vk_runtime.kernels.attention.workgroup import Block, Engines, for_block
 from vk_runtime.kernels.core.plan import Plan
 from vk_runtime.kernels.gemm import cost_model, tiles, winograd
 from vk_runtime.kernels.gemm import engines as runtime_engines
@@ -58,7 +58,7 @@ def _short(value: object) -> str:
 def engines() -> list[Choice]:
     """Each engine that the card offers, with each dtype that it takes."""
     adapter = devices.gpu().device.adapter
-    found = [Choice(engine, engine.operand) for engine in ENGINES if engine.offered(adapter)]
+    found = [Choice(engine, engine.operand) for engine in ENGINES if engine.offered(adapter) and not engine.is_int8]
     return [*found, Choice(FMA, torch.float16), Choice(FMA, torch.bfloat16)]
 
 
@@ -72,8 +72,9 @@ def with_tiles(choice: Choice, tuning: bool) -> list[Choice]:
 def with_blocks(choice: Choice, head: int, tuning: bool) -> list[Choice]:
     """The default block for heads of this size; with `tuning`, all that it tries."""
     plan, engine, dtype = Plan(devices.gpu()), choice.engine, choice.dtype
-    listed = [blocks.choose(plan, engine, head, head)]
+    pair = Engines(engine, engine)
+    listed = [blocks.choose(plan, pair, head, head)]
     if tuning:
-        listed = blocks.candidates(plan.adapter, engine, head)
-    fitting = [block for block in listed if for_block(plan, engine, block, head, head).fits(plan.adapter)]
+        listed = blocks.candidates(plan.adapter, pair, head)
+    fitting = [block for block in listed if for_block(plan, pair, block, head, head).fits(plan.adapter)]
     return [Choice(engine, dtype, block=block) for block in fitting]

@@ -52,7 +52,7 @@ def where_linear_runs():
     assert F.linear(x, x).cpu().eq(64).all()
     if vk_runtime.statistics.take()["cpu"]:
         return "cpu"
-    return "portable" if "linear" in devices.gpu().portable_only else "matrix"
+    return "portable" if ("fp16 matrix cores", "linear") in devices.gpu().dropped else "matrix"
 
 
 def spoil(result):
@@ -86,7 +86,7 @@ def crash(result):
 
 @pytest.mark.parametrize("fault", [spoil, lose_device, crash])
 def test_failing_matrix_kernel_drops_to_portable(driver, fault):
-    driver.effect = lambda result: result if devices.gpu().portable_only else fault(result)
+    driver.effect = lambda result: result if devices.gpu().dropped else fault(result)
     [gpu] = selection.select("force").gpus
     assert "linear: matrix kernel FAILED, runs on the portable one (square in float16" in gpu.summary()[-1]
     assert where_linear_runs() == "portable"

@@ -137,9 +137,9 @@ def mend():
         span = hoard.pop()
         span.returns.append(span)
     for gpu in devices.opened():
-        if gpu.disabled or gpu.portable_only:
+        if gpu.disabled or gpu.dropped:
             gpu.disabled.clear()
-            gpu.portable_only.clear()
+            gpu.dropped.clear()
             devices.changed()
 
 

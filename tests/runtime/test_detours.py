@@ -15,7 +15,7 @@ attend = F.scaled_dot_product_attention
 @pytest.fixture(scope="module", autouse=True)
 def fp16_matrix_cores():
     with pytest.MonkeyPatch.context() as patch, fresh_device({"bf16_matrix": False}):
-        patch.setattr(engines, "_WORTH_SCALING", 2)
+        patch.setattr(engines, "MANY_USES", 2)
         patch.setattr(winograd, "_MARGIN", 0.0)
         yield
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import vk_runtime
 from runtime.checks import assert_close, check, seeded
-from vk_runtime import tuning
-from vk_runtime.kernels.attention.workgroup import MmaBlock, SimtBlock
+from vk_runtime import timing, tuning
+from vk_runtime.kernels.attention.workgroup import Engines, MmaBlock, SimtBlock
 from vk_runtime.kernels.gemm import cost_model, engines, tiles
 from vk_runtime.kernels.gemm.cost_model import Problem, TileCost
 from vk_runtime.kernels.gemm.workgroup import Tile
@@ -63,7 +63,9 @@ def test_large_tiles_serve_large_gemms_and_a_deep_small_one_is_split(problem, ro
 def test_several_runs_of_accumulators_to_a_thread_as_on_real_cards(open_device, engine, tile, block):
     open_device(reports={"transposing_loads": True})
     a, b = seeded(70, 40, dtype=torch.float16), seeded(72, 40, dtype=torch.float16)
-    assert_close(tuning._multiply(a.to("vk"), b.to("vk"), engine, tile), a.double() @ b.double().T)
+    assert_close(timing.multiply(a.to("vk"), b.to("vk"), engine, tile), a.double() @ b.double().T)
     inputs = [seeded(2, 75, 16, dtype=torch.float16, seed=seed) for seed in range(3)]
     expected = F.scaled_dot_product_attention(*(tensor.double() for tensor in inputs))
-    assert_close(tuning._attend(*(tensor.to("vk") for tensor in inputs), engine, block), expected, noise=2**-11)
+    assert_close(
+        timing.attend(*(tensor.to("vk") for tensor in inputs), Engines(engine, engine), block), expected, noise=2**-11
+    )

@@ -25,9 +25,9 @@ _LINEAR, _DEQUANTIZE = torch.ops.qlinear.linear.default, torch.ops.qlinear.dequa
 def _on_device(operator: Operator, planner: Callable[..., Any]) -> Callable[..., Tensor]:
     run = planned(planner)
 
-    def kernel(*args: Any) -> Tensor:
+    def kernel(*args: Any, **options: Any) -> Tensor:
         try:
-            return run(*args)
+            return run(*args, **options)
         except Unsupported as refusal:
             reason = str(refusal)
         return on_cpu(operator, args, {}, reason)
@@ -36,8 +36,12 @@ def _on_device(operator: Operator, planner: Callable[..., Any]) -> Callable[...,
     return kernel
 
 
+def _needs_gradient(*values: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(value is not None and value.requires_grad for value in values)
+
+
 def _differentiable(*args: Any) -> Tensor:
-    if torch.is_grad_enabled() and any(value is not None and value.requires_grad for value in args[:4]):
+    if _needs_gradient(*args[:4]):
         return reference.linear(*args)
     return below_autograd(_LINEAR, *args)
 
@@ -56,10 +60,12 @@ def linear(
     bias: Tensor | None = None,
     down: Tensor | None = None,
     up: Tensor | None = None,
+    *,
+    exact: bool = False,
 ) -> Tensor:
-    """`input @ (weight + up @ down).T + bias`, in the input's dtype."""
-    if input.device.type == "vk" and not torch.is_grad_enabled():
-        return _linear_on_device(input, bias, down, up, *weight)  # the dispatcher would only lead here
+    """`input @ (weight + up @ down).T + bias`, in the input's dtype. `exact` rules out int8 arithmetic."""
+    if input.device.type == "vk" and not _needs_gradient(input, bias, down, up):
+        return _linear_on_device(input, bias, down, up, *weight, exact=exact)  # the dispatcher would only lead here
     return _LINEAR(input, bias, down, up, *weight)
 
 

@@ -3,6 +3,7 @@
 from .backend import compatibility, devices, module, operators, private, statistics
 from .backend.devices import interruptible
 from .backend.graph import Graph, capture
+from .backend.operators.attention import int8_attention
 from .backend.profile import profile
 from .driver.adapter import Adapter
 from .driver.api import validation_messages
@@ -21,6 +22,7 @@ __all__ = [
     "VulkanUnavailable",
     "adapters",
     "capture",
+    "int8_attention",
     "interruptible",
     "operators",
     "profile",

@@ -7,6 +7,7 @@ import torch
 
 from ..driver.adapter import Adapter
 from ..driver.errors import VulkanUnavailable
+from ..kernels.gemm.engines import ENGINES
 from . import devices
 from .devices import DeviceLike
 from .tensors import vram_only as vram_only
@@ -95,7 +96,7 @@ def disable(kind: str, reason: str, matrix_only: bool = False, device: DeviceLik
         raise ValueError("Copies cannot be disabled, as the CPU fallback needs them.")
     for index in range(device_count()) if device is None else [devices.index_of(device)]:
         if matrix_only:
-            devices.gpu(index).portable_only.add(kind)
+            devices.gpu(index).dropped.update((engine.name, kind) for engine in ENGINES)
         else:
             devices.gpu(index).disabled[kind] = reason
     devices.changed()

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..driver.memory import NOWHERE, Block
 from ..kernels.core.plan import Number, Plan, Rearrange
 from ..kernels.core.view import Transposition, Unsupported, View
-from . import devices
+from . import devices, sharing
 from .devices import OFFSET_BITS, Form, Gpu
 from .tensors import BLOCKS, LARGE, OFFSET_MASK, Oversized, adopt, block_of, claim, is_ours, is_oversized, note_write
 
@@ -151,6 +151,7 @@ def planned(planner: Planner, *, late_numbers: bool = False) -> Callable[..., An
 def _launch(entry: _Planned, call: _Call) -> Any:
     blocks, plan = call.blocks, entry.plan
     plan.bind(blocks, call.offsets, call.numbers)
+    skip = plan.sharing and sharing.recall(plan, call.tensors, blocks, call.offsets)
     for slot in entry.scratch:
         claim(blocks[slot], entry.gpu)
     results = []
@@ -159,7 +160,9 @@ def _launch(entry: _Planned, call: _Call) -> Any:
         results.append(call.tensors[slot] if form is None else adopt(blocks[slot], form, output.description))
     for slot in entry.written:
         note_write(call.tensors[slot])
-    plan.enqueue(blocks, call.offsets)
+    plan.enqueue(blocks, call.offsets, skip)
+    if plan.sharing and not skip:
+        sharing.remember(plan, call.tensors, blocks, call.offsets)
     return results[0] if entry.single else tuple(results) or None
 
 

@@ -19,6 +19,11 @@ class Quirk:
 
 QUIRKS = [
     Quirk(
+        applies=lambda adapter: adapter.driver == "llvmpipe" and "shaderIntegerDotProduct" in adapter.features,
+        sets={"int8_dot": True},
+        because="it emulates every instruction alike, and serves to test what real cards run",
+    ),
+    Quirk(
         applies=lambda adapter: (
             adapter.driver in ("amd", "amdvlk") and not (adapter.mixed_sign_dot or adapter.bf16_matrix)
         ),

@@ -24,7 +24,7 @@ uvec2 OWN(bits)(OWN(Bytes) loaded, uint first, uint count) {
 struct OWN(Chunk) { uint run; uint at; uvec4 scales; OWN(Bytes) low; OWN(Bytes) high; };
 struct OWN(Fields) { uvec2 codes; float zero; float scale; float offset; };
 
-#include b_LAYOUT
+#include OWN(LAYOUT)
 
 OWN(Chunk) OWN(fetch)(OWN(Row) row, uint k) {
     OWN(Chunk) chunk;

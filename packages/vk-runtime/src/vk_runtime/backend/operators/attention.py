@@ -1,22 +1,30 @@
 """Scaled dot-product attention."""
 
+import contextlib
+import functools
 import math
+from typing import Any
 
 import numpy
 import torch
+from torch import Tensor
 
+from ...kernels.attention import int8
 from ...kernels.attention.blocks import LARGEST_HEAD
 from ...kernels.attention.flash import Attention, flash
 from ...kernels.attention.single import single_query
 from ...kernels.attention.unfused import unfused
-from ...kernels.core.expression import formula
+from ...kernels.attention.workgroup import Engines
 from ...kernels.core.integers import round_up
 from ...kernels.core.plan import Plan
 from ...kernels.core.storage import require_floats
 from ...kernels.core.view import Unsupported, View
 from ...kernels.gemm import engines, scaling
+from ...kernels.gemm.engines import Engine
 from ...kernels.gemm.loader import CHUNK, is_aligned
+from ..planning import planned
 from ..registry import aten, plans
+from ..tensors import is_ours
 
 
 def _aligned(plan: Plan, view: View) -> View:
@@ -42,6 +50,7 @@ def attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    allow_int8: bool = False,
 ) -> View:
     views = (query, key, value)
     require_floats(*(view.dtype for view in views))
@@ -69,36 +78,64 @@ def attention(
     def by_group(view: View) -> View:
         return view.split(-3, view.shape[-3] // repeats, repeats) if grouped else view
 
-    def broadcast(query: View, key: View, value: View) -> list[View]:
-        query = by_group(query.expand((*batch, *query.shape[-2:])))
-        shared = (view.unsqueeze(-3) if grouped else view for view in (key, value))
-        return [query, *(view.expand((*query.shape[:-2], *view.shape[-2:])) for view in shared)]
+    def for_queries(view: View) -> View:
+        return by_group(view.expand((*batch, *view.shape[-2:])))
+
+    def for_keys(view: View) -> View:
+        if not grouped:
+            return for_queries(view)
+        return view.unsqueeze(-3).expand((*batch[:-1], batch[-1] // repeats, repeats, *view.shape[-2:]))
 
     # As on other devices, heads lie inside queries, so that joining them afterwards copies nothing.
     order = (0, 2, 1, 3) if len(batch) == 2 else tuple(range(len(batch) + 2))
     out = plan.empty((*batch, queries, round_up(v_size, CHUNK)), query.dtype, order)
-    is_flash, score_scales, epilogue = max(qk_size, v_size) <= LARGEST_HEAD, None, None
-    engine = engines.choose(plan, query.dtype, "attention", min(queries, keys) * is_flash)
-    if engine.scales(query.dtype):
-        views, scales = zip(
-            *(scaling.in_fp16(plan, view, [view.rank - 2, view.rank - 1]) for view in views), strict=True
-        )
-        query_scales, key_scales, value_scales = broadcast(*scales)
-        score_scales = plan.elementwise(
-            plan.empty(key_scales.shape, torch.float32), formula("q * k", q=query_scales, k=key_scales)
-        )
-        epilogue = scaling.descaled(None, plan.reshape(value_scales, (*batch, 1, 1)).permute(order))
+    is_single = queries == 1 and not mask and not is_causal
+    is_flash = not is_single and max(qk_size, v_size) <= LARGEST_HEAD
+    pv = engines.choose(plan, query.dtype, "attention", min(queries, keys) * is_flash)
+    qk = (allow_int8 and is_flash and query.dtype.itemsize == 2 and int8.choose(plan, pv)) or pv
 
-    query, key, value = broadcast(*(_aligned(plan, view) for view in views))
+    def prepared(view: View, engine: Engine, *, is_key: bool = False) -> tuple[View, View | None]:
+        """As the engine takes it, with the scales that this brings."""
+        if engine.is_int8:
+            return int8.quantized(plan, view, smoothed=is_key)
+        if not engine.scales(view.dtype):
+            return _aligned(plan, view), None
+        scaled, scales = scaling.in_fp16(plan, engine, view, [view.rank - 2, view.rank - 1])
+        return _aligned(plan, scaled), scales
+
+    (query, q_scales), (key, k_scales) = prepared(query, qk), prepared(key, qk, is_key=True)
+    value, v_scales = prepared(value, pv)
     problem = Attention(
-        query, key, value, mask and by_group(mask), is_causal, scale or 1 / math.sqrt(qk_size), score_scales
+        query=for_queries(query),
+        key=for_keys(key),
+        value=for_keys(value),
+        mask=mask and by_group(mask),
+        causal=is_causal,
+        scale=scale or 1 / math.sqrt(qk_size),
+        qk_scales=(for_queries(q_scales), for_keys(k_scales)) if q_scales and k_scales else None,
     )
-    if queries == 1 and not mask and not is_causal:
-        single_query(plan, query, key, value, problem.scale, out)
+    if is_single:
+        single_query(plan, problem.query, problem.key, problem.value, problem.scale, out)
     elif is_flash:
-        flash(plan, engine, problem, out.permute(order), batch[1] if len(batch) == 2 else 1, epilogue)
+        descale = v_scales and scaling.descaled(None, plan.reshape(for_keys(v_scales), (*batch, 1, 1)).permute(order))
+        flash(plan, Engines(qk, pv), problem, out.permute(order), batch[1] if len(batch) == 2 else 1, descale)
     else:
-        unfused(plan, engine, problem, by_group(out))
+        unfused(plan, pv, problem, by_group(out))
     if out.shape[-1] == v_size:
         return out
     return plan.elementwise(plan.empty((*batch, queries, v_size), out.dtype, order), out.narrow(-1, 0, v_size))
+
+
+_int8_attention = planned(functools.partial(attention, allow_int8=True))
+
+
+def int8_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`scaled_dot_product_attention`, with queries and keys multiplied in int8 where the device is faster so.
+
+    It is exact on other devices, in fp32, for heads larger than 160, and where a gradient is needed.
+    """
+    differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
+    if is_ours(query) and not differentiated:
+        with contextlib.suppress(Unsupported):
+            return _int8_attention(query, key, value, *args, **kwargs)
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, *args, **kwargs)

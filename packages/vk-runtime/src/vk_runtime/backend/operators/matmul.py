@@ -6,10 +6,11 @@ from ...kernels.core.expression import Expression, Result, formula
 from ...kernels.core.plan import Plan
 from ...kernels.core.storage import FLOATS, require_floats
 from ...kernels.core.view import Unsupported, View
-from ...kernels.gemm import engines, scaling
+from ...kernels.gemm import engines, int8, scaling
 from ...kernels.gemm.cost_model import Problem
 from ...kernels.gemm.gemm import gemm
 from ...kernels.gemm.loader import lined_up, strided
+from ...kernels.gemm.quantize import quantize, rotation_for
 from ..registry import aten, plans
 from .algebra import plain_product
 
@@ -21,7 +22,12 @@ def linear(plan: Plan, source: View, weight: View, bias: View | None = None) -> 
         raise Unsupported("invalid arguments")
     out = plan.empty((*source.shape[:-1], weight.shape[0]), source.dtype)
     problem = Problem(1, math.prod(source.shape[:-1]), *weight.shape)
-    _a_times_bt(plan, source, weight, problem, out, formula("sum + bias", sum=Result(), bias=bias) if bias else None)
+    epilogue = formula("sum + bias", sum=Result(), bias=bias) if bias else None
+    if engine := int8.choose(plan, source.dtype, problem, coarse=False):
+        quantized = quantize(plan, strided(weight), (1, problem.n, problem.k), rotation_for(problem.k))
+        int8.linear(plan, engine, source, quantized, out, epilogue)
+    else:
+        _a_times_bt(plan, source, weight, problem, out, epilogue)
     return out
 
 
@@ -29,7 +35,7 @@ def _a_times_bt(plan: Plan, a: View, b: View, problem: Problem, out: View, epilo
     """`b` is [*batch, n, k], and `a` has the same batch."""
     engine = engines.choose(plan, a.dtype, "linear", problem.reuse)
     if engine.scales(a.dtype):
-        (a, a_scales), (b, b_scales) = (scaling.in_fp16(plan, view, [view.rank - 1]) for view in (a, b))
+        (a, a_scales), (b, b_scales) = (scaling.in_fp16(plan, engine, view, [view.rank - 1]) for view in (a, b))
         epilogue = scaling.descaled(epilogue, a_scales, b_scales.move(-1, -2))
     a, b = lined_up(plan, a, problem.n), lined_up(plan, b, problem.m)
     gemm(plan, engine, strided(a, b.rank - 2), strided(b, b.rank - 2), problem, out, epilogue)

@@ -1,11 +1,13 @@
 """The blocks that flash attention chooses from, by engine and head size."""
 
+from dataclasses import replace
+
 from ...driver.adapter import Adapter
 from ..core import tuned
 from ..core.plan import Plan
-from ..gemm.engines import Engine
+from ..gemm.engines import PACKED_FP16
 from ..gemm.workgroup import Tile
-from .workgroup import Block, MmaBlock, SimtBlock, for_block
+from .workgroup import Block, Engines, MmaBlock, SimtBlock, for_block
 
 # By the largest head that they serve, the fastest on an H100 first. The last is the leanest.
 _MMA: dict[int, list[Block]] = {
@@ -83,20 +85,25 @@ def _head_class(size: int) -> int:
     return next(largest for largest in HEAD_SIZES if size <= largest)
 
 
-def subject(engine: Engine, size: int) -> str:
-    return f"attention on {engine.family}, heads up to {_head_class(size)}"
+def subject(engines: Engines, size: int) -> str:
+    families = " and ".join(dict.fromkeys(engine.family for engine in engines))
+    return f"attention on {families}, heads up to {_head_class(size)}"
 
 
-def candidates(adapter: Adapter, engine: Engine, size: int) -> list[Block]:
+def candidates(adapter: Adapter, engines: Engines, size: int) -> list[Block]:
     if adapter.kind == "cpu":
-        return [_SOFTWARE_MMA if engine.matrix_cores else _SOFTWARE_SIMT]
-    return (_MMA if engine.matrix_cores else _SIMT)[_head_class(size)]
+        listed: list[Block] = [_SOFTWARE_MMA if engines.qk.matrix_cores else _SOFTWARE_SIMT]
+    else:
+        listed = (_MMA if engines.qk.matrix_cores else _SIMT)[_head_class(size)]
+    # A word of the narrower operands holds more of K, and fp16 partial sums are flushed after each tile of it.
+    wider = 4 if engines.qk.is_int8 else 2 if engines.qk is PACKED_FP16 else 1
+    return [SimtBlock(replace(b.tile, k=wider * b.tile.k)) if isinstance(b, SimtBlock) else b for b in listed]
 
 
-def choose(plan: Plan, engine: Engine, qk_size: int, v_size: int) -> Block:
+def choose(plan: Plan, engines: Engines, qk_size: int, v_size: int) -> Block:
     """What tuning kept, or else the first that suits the device, or else the leanest."""
     size, adapter = max(qk_size, v_size), plan.adapter
-    kept = tuned.recall(plan.target).get(subject(engine, size), {})
-    listed = candidates(adapter, engine, size)
-    suited = (block for block in listed if for_block(plan, engine, block, qk_size, v_size).suits(adapter))
+    kept = tuned.recall(plan.target).get(subject(engines, size), {})
+    listed = candidates(adapter, engines, size)
+    suited = (block for block in listed if for_block(plan, engines, block, qk_size, v_size).suits(adapter))
     return next((block for block in listed if repr(block) in kept), None) or next(suited, listed[-1])

@@ -13,11 +13,13 @@ from ..core.kernel import Kernel
 from ..core.plan import Plan
 from ..core.source import Define
 from ..core.view import View
-from ..gemm.engines import Engine
 from ..gemm.loader import strided
+from ..gemm.quantize import int8_loader
 from . import blocks
-from .workgroup import Block, for_block
+from .workgroup import Block, Engines, for_block
 
+KIND, INT8_KIND = "attention", "int8 attention"
+ROWS_PER_SCALE = 16  # a fragment of a matrix core has no more
 _HERE = Path(__file__).parent
 
 
@@ -31,13 +33,13 @@ class Attention:
     mask: View | None
     causal: bool
     scale: float
-    score_scales: View | None = None
-    """[*batch, 1, 1]: what descales the scores, where queries and keys were scaled into fp16."""
+    qk_scales: tuple[View, View] | None = None
+    """What queries and keys must be multiplied by: [*batch, 1, 1] or, in int8, one for every ROWS_PER_SCALE rows."""
 
 
 def flash(
     plan: Plan,
-    engine: Engine,
+    engines: Engines,
     problem: Attention,
     out: View,
     heads: int,
@@ -48,8 +50,8 @@ def flash(
     query, key, value, mask = problem.query, problem.key, problem.value, problem.mask
     *batch, queries, qk_size = query.shape
     keys, v_size = value.shape[-2:]
-    block = block or blocks.choose(plan, engine, qk_size, v_size)
-    workgroup, query_tiles = for_block(plan, engine, block, qk_size, v_size), ceil_div(queries, block.m)
+    block = block or blocks.choose(plan, engines, qk_size, v_size)
+    workgroup, query_tiles = for_block(plan, engines, block, qk_size, v_size), ceil_div(queries, block.m)
 
     arguments: dict[str, Argument] = {
         "queries": queries,
@@ -63,10 +65,10 @@ def flash(
         "V_SIZE": v_size,
         "CAUSAL": problem.causal,
         "MASK": 0,
-        "DESCALES": False,
+        "DESCALES": problem.qk_scales is not None,
     }
     for name, view in {"q": query, "k": key, "v": value}.items():
-        loader = strided(view, len(batch))
+        loader = int8_loader(view) if view.dtype == torch.int8 else strided(view, len(batch))
         arguments |= loader.named_arguments(name)
         defines |= loader.named_defines(name)
     if mask is not None:
@@ -76,15 +78,19 @@ def flash(
             "mask_strides": mask.strides[-2:],
         }
         defines["MASK"] = 1 if mask.dtype == torch.bool else 2
-    if problem.score_scales is not None:
-        arguments["score_scales"], defines["DESCALES"] = Read(problem.score_scales), True
+    if problem.qk_scales is not None:
+        defines["ROWS_PER_SCALE"] = ROWS_PER_SCALE
+        for name, scales in zip("qk", problem.qk_scales, strict=True):
+            arguments[f"{name}_scales"] = Read(scales.strided((), ()))
+            arguments[f"{name}_scale_heads"] = Index.of(batch, scales.strides[:-2])
+    kind = INT8_KIND if engines.qk.is_int8 else KIND
     operations = 2.0 * math.prod(batch) * query_tiles * block.m * keys * (qk_size + v_size)
     kernel = Kernel(
-        _HERE / ("mma.comp" if engine.matrix_cores else "simt.comp"),
-        "attention",
-        f"attention {math.prod(batch)} of {queries}x{keys}x{qk_size}",
+        _HERE / ("mma.comp" if engines.qk.matrix_cores else "simt.comp"),
+        kind,
+        f"{kind} {math.prod(batch)} of {queries}x{keys}x{qk_size}",
         groups=math.prod(batch) * query_tiles,
-        cost=operations / engine.nominal_speed,
+        cost=operations / engines.pv.nominal_speed,
         arguments=arguments,
         defines=defines | workgroup.defines,
         threads=workgroup.threads,

@@ -1,14 +1,19 @@
 // Flash attention on matrix cores. Each subgroup keeps OWN_M fragments of queries in registers, and the workgroup walks
 // the keys and values through shared memory, TILE_N at a time.
 //
-// Vulkan does not say which rows a thread's elements belong to, so the usual path does nothing across a row. The row
-// sum is one more multiplication, by ones. The row max is updated lazily, through shared memory, and only when some
-// element of P would pass 2^HEADROOM.
+// A thread's elements lie in ROW_SLOTS rows, and SLOT_OF says which lie in the same. Vulkan does not say which other
+// threads share a row, so the usual path does nothing across threads: the row max is updated lazily, through shared
+// memory, and only when some element of P would pass 2^HEADROOM. INT8 is for Q and K alone.
 
 #extension GL_KHR_shader_subgroup_vote : require
 #include "../gemm/coopmat.glsl"
 #include "problem.glsl"
 
+#define FragmentP coopmat<Half, gl_ScopeSubgroup, MMA_M, MMA_N, gl_MatrixUseA>
+#define FragmentV coopmat<Half, gl_ScopeSubgroup, MMA_N, MMA_N, gl_MatrixUseB>
+
+const uint SLOT_OF[] = uint[](SLOT_OF_ELEMENTS), FIRST_IN_SLOT[] = uint[](FIRST_IN_SLOTS);
+const uint ROW_SLOTS = FIRST_IN_SLOT.length();
 const float HEADROOM = 8.0;
 const uint SUBGROUPS = THREADS / SUBGROUP_SIZE, OWN_M = TILE_M / SUBGROUPS / MMA_M;
 const uint KEY_FRAGMENTS = TILE_N / MMA_N, QK_STEPS = K_CHUNKS * CHUNK / MMA_K, V_FRAGMENTS = V_CHUNKS * 8 / MMA_N;
@@ -21,13 +26,15 @@ shared Half staged_p[SUBGROUPS][STAGED_P_HALVES];
 uint scratch = SCRATCH_START + gl_SubgroupID * STRIP_QUADS;
 k_Chunk k_chunks[(TILE_N * K_CHUNKS + THREADS - 1) / THREADS];
 FragmentA queries[OWN_M][QK_STEPS];
-Accumulator scores[OWN_M][KEY_FRAGMENTS], outputs[OWN_M][V_FRAGMENTS], row_max[OWN_M], row_sum[OWN_M];
+float query_scales[OWN_M];
+FloatAccumulator scores[OWN_M][KEY_FRAGMENTS], outputs[OWN_M][V_FRAGMENTS];
+float row_max[OWN_M][ROW_SLOTS], row_sum[OWN_M][ROW_SLOTS];
 
-#define EACH_ELEMENT(e) UNROLLED(e, Accumulator(0.0).length())
+#define EACH_ELEMENT(e) UNROLLED(e, SLOT_OF.length())
 
 // Each element holds its own row * MMA_N + column.
-Accumulator load_coordinates() {
-    Accumulator found;
+FloatAccumulator load_coordinates() {
+    FloatAccumulator found;
     coopMatLoad(found, coordinates, 0, MMA_N, ROW_MAJOR);
     return found;
 }
@@ -37,9 +44,10 @@ uint first_row(uint i) { return (i * SUBGROUPS + gl_SubgroupID) * MMA_M; }
 void load_queries() {
     const uint AT_ONCE = SUBGROUPS * MMA_M;
     UNROLLED(i, OWN_M) {
+        query_scales[i] = query_scale(first_query + first_row(i));
         EACH_CHUNK(load, AT_ONCE, K_CHUNKS,
             q_Row source = q_row(head, min(first_query + i * AT_ONCE + row, args.queries - 1));
-            uvec4 words = q_halves(q_fetch(source, min(chunk * CHUNK, QK_SIZE - CHUNK)));
+            uvec4 words = OPERAND_WORDS(q, q_fetch(source, min(chunk * CHUNK, QK_SIZE - CHUNK)));
             tiles[row * K_PITCH + chunk] = chunk * CHUNK < QK_SIZE ? words : uvec4(0))
         barrier();
         uint start = first_row(0) * K_PITCH;
@@ -57,7 +65,7 @@ void prefetch_keys(uint first_key) {
 void store_keys() {
     EACH_CHUNK(i, TILE_N, K_CHUNKS,
         bool in_range = QK_SIZE == K_CHUNKS * CHUNK || chunk * CHUNK < QK_SIZE;
-        tiles[row * K_PITCH + chunk] = in_range ? k_halves(k_chunks[i]) : uvec4(0))
+        tiles[row * K_PITCH + chunk] = in_range ? OPERAND_WORDS(k, k_chunks[i]) : uvec4(0))
 }
 
 v_Chunk fetch_value(uint key, uint chunk) {
@@ -71,7 +79,7 @@ void prefetch_values(uint first_key) {
     EACH_CHUNK(i, TILE_N, V_CHUNKS, v_chunks[i] = fetch_value(first_key + row, chunk))
 }
 void store_values() { EACH_CHUNK(i, TILE_N, V_CHUNKS, tiles[V_START + row * V_PITCH + chunk] = v_halves(v_chunks[i])) }
-void load_values(out FragmentB values, uint j, uint v) {
+void load_values(out FragmentV values, uint j, uint v) {
     coopMatLoad(values, tiles, V_START + j * MMA_N * V_PITCH + v * MMA_N / 8, V_PITCH, ROW_MAJOR);
 }
 #else
@@ -88,22 +96,29 @@ void store_values() {
         uint words[8] = interleaved(v_chunks[i][0], v_chunks[i][1]);
         UNROLLED(e, 8) tiles[V_START + (row * 8 + e) * V_PITCH + chunk / 4][chunk % 4] = words[e])
 }
-void load_values(out FragmentB values, uint j, uint v) {
+void load_values(out FragmentV values, uint j, uint v) {
     coopMatLoad(values, tiles, V_START + v * MMA_N * V_PITCH + j * MMA_N / 8, V_PITCH, COLUMN_MAJOR);
 }
 #endif
 
-void multiply_qk() {
-    UNROLLED(i, OWN_M) UNROLLED(j, KEY_FRAGMENTS) scores[i][j] = Accumulator(0.0);
+void multiply_qk(uint first_key) {
+    float key_scales[KEY_FRAGMENTS];
+    UNROLLED(j, KEY_FRAGMENTS) key_scales[j] = key_scale(first_key + j * MMA_N);
+    Accumulator sums[OWN_M][KEY_FRAGMENTS];
+    UNROLLED(i, OWN_M) UNROLLED(j, KEY_FRAGMENTS) sums[i][j] = Accumulator(Sum(0));
     UNROLLED(k, QK_STEPS) UNROLLED(j, KEY_FRAGMENTS) {
         FragmentB keys;
         coopMatLoad(keys, tiles, j * MMA_N * K_PITCH + k * MMA_K / CHUNK, K_PITCH, COLUMN_MAJOR);
-        UNROLLED(i, OWN_M) scores[i][j] = coopMatMulAdd(queries[i][k], keys, scores[i][j]);
+        UNROLLED(i, OWN_M) sums[i][j] = coopMatMulAdd(queries[i][k], keys, sums[i][j]);
+    }
+    UNROLLED(i, OWN_M) UNROLLED(j, KEY_FRAGMENTS) {
+        scores[i][j] = FloatAccumulator(sums[i][j]);
+        if (INT8 == 1) scores[i][j] = scores[i][j] * (query_scales[i] * key_scales[j]);
     }
 }
 
 void apply_mask(uint first_key) {
-    Accumulator place = load_coordinates();
+    FloatAccumulator place = load_coordinates();
     EACH_ELEMENT(e) {
         uint query = first_query + uint(place[e]) / MMA_N, key = first_key + uint(place[e]) % MMA_N;
         UNROLLED(i, OWN_M) UNROLLED(j, KEY_FRAGMENTS) {
@@ -112,50 +127,62 @@ void apply_mask(uint first_key) {
     }
 }
 
-// Each row's result is left in the spare quad that ends it in the scratch.
-void raise_row_max(uint i, Accumulator tile_max) {
-    coopMatStore(tile_max, tiles, scratch, STRIP_PITCH, ROW_MAJOR);
+// Replaces each of a thread's values by the sum or the maximum over the threads that share its row. A row's result
+// passes through the spare quad that ends it in the scratch.
+void reduce_rows(inout float values[ROW_SLOTS], bool sum) {
+    FloatAccumulator spread;
+    EACH_ELEMENT(e) spread[e] = sum && e != FIRST_IN_SLOT[SLOT_OF[e]] ? 0.0 : values[SLOT_OF[e]];
+    subgroupBarrier();
+    coopMatStore(spread, tiles, scratch, STRIP_PITCH, ROW_MAJOR);
     subgroupBarrier();
     if (gl_SubgroupInvocationID < MMA_M) {
-        vec4 most = vec4(-INFINITY);
         uint row = scratch + gl_SubgroupInvocationID * STRIP_PITCH;
-        UNROLLED(quad, MMA_N / 4) most = max(most, uintBitsToFloat(tiles[row + quad]));
-        tiles[row + MMA_N / 4].x = floatBitsToUint(max(max(most.x, most.y), max(most.z, most.w)));
+        float reduced = sum ? 0.0 : -INFINITY;
+        UNROLLED(quad, MMA_N / 4) {
+            vec4 four = uintBitsToFloat(tiles[row + quad]);
+            UNROLLED(e, 4) reduced = sum ? reduced + four[e] : max(reduced, four[e]);
+        }
+        tiles[row + MMA_N / 4].x = floatBitsToUint(reduced);
     }
     subgroupBarrier();
-    Accumulator place = load_coordinates();
-    EACH_ELEMENT(e) {
-        uint row = scratch + uint(place[e]) / MMA_N * STRIP_PITCH;
-        float raised = max(row_max[i][e], uintBitsToFloat(tiles[row + MMA_N / 4].x));
-        float correction = exp2((row_max[i][e] - raised) * exponent_scale);
-        row_max[i][e] = raised;
-        row_sum[i][e] *= correction;
-        UNROLLED(v, V_FRAGMENTS) outputs[i][v][e] *= correction;
+    FloatAccumulator place = load_coordinates();
+    EACH_ELEMENT(e) if (e == FIRST_IN_SLOT[SLOT_OF[e]]) {
+        values[SLOT_OF[e]] = uintBitsToFloat(tiles[scratch + uint(place[e]) / MMA_N * STRIP_PITCH + MMA_N / 4].x);
     }
-    subgroupBarrier();
 }
 
 void update_row_max() {
-    Accumulator tile_max[OWN_M];
-    float excess = -INFINITY;
+    float raised[OWN_M][ROW_SLOTS] = row_max, excess = 0.0;
     UNROLLED(i, OWN_M) {
-        tile_max[i] = scores[i][0];
-        EACH_ELEMENT(e) {
-            UNROLLED(j, KEY_FRAGMENTS - 1) tile_max[i][e] = max(tile_max[i][e], scores[i][j + 1][e]);
-            excess = max(excess, tile_max[i][e] - row_max[i][e]);
-        }
+        UNROLLED(j, KEY_FRAGMENTS) EACH_ELEMENT(e) raised[i][SLOT_OF[e]] = max(raised[i][SLOT_OF[e]], scores[i][j][e]);
+        UNROLLED(slot, ROW_SLOTS) excess = max(excess, raised[i][slot] - row_max[i][slot]);
     }
-    if (subgroupAny(excess * exponent_scale > HEADROOM)) UNROLLED(i, OWN_M) raise_row_max(i, tile_max[i]);
+    if (!subgroupAny(excess * exponent_scale > HEADROOM)) return;
+    UNROLLED(i, OWN_M) {
+        reduce_rows(raised[i], false);
+        float correction[ROW_SLOTS];
+        UNROLLED(slot, ROW_SLOTS) {
+            correction[slot] = exp2((row_max[i][slot] - raised[i][slot]) * exponent_scale);
+            row_sum[i][slot] *= correction[slot];
+        }
+        row_max[i] = raised[i];
+        UNROLLED(v, V_FRAGMENTS) EACH_ELEMENT(e) outputs[i][v][e] *= correction[SLOT_OF[e]];
+    }
 }
 
-Half p_element(uint i, uint j, uint e) { return Half(exp2((scores[i][j][e] - row_max[i][e]) * exponent_scale)); }
+// Each thread keeps its own share of the row sum until the end. It sums P as rounded, since RDNA4 truncates to bf16.
+Half p_element(uint i, uint j, uint e) {
+    Half p = Half(exp2((scores[i][j][e] - row_max[i][SLOT_OF[e]]) * exponent_scale));
+    row_sum[i][SLOT_OF[e]] += float(p);
+    return p;
+}
 
-FragmentA p_fragment(uint i, uint j) {
-    FragmentA p;
+FragmentP p_fragment(uint i, uint j) {
+    FragmentP p;
 #if P_IN_REGISTERS
     EACH_ELEMENT(e) p[e] = p_element(i, j, e);
 #else
-    Accumulator place = load_coordinates();
+    FloatAccumulator place = load_coordinates();
     subgroupBarrier();
     EACH_ELEMENT(e) {
         staged_p[gl_SubgroupID][uint(place[e]) / MMA_N * P_PITCH + uint(place[e]) % MMA_N] = p_element(i, j, e);
@@ -168,13 +195,10 @@ FragmentA p_fragment(uint i, uint j) {
 
 void multiply_pv() {
     UNROLLED(j, KEY_FRAGMENTS) {
-        FragmentA p[OWN_M];
-        UNROLLED(i, OWN_M) {
-            p[i] = p_fragment(i, j);
-            row_sum[i] = coopMatMulAdd(p[i], FragmentB(Half(1.0)), row_sum[i]);
-        }
+        FragmentP p[OWN_M];
+        UNROLLED(i, OWN_M) p[i] = p_fragment(i, j);
         UNROLLED(v, V_FRAGMENTS) {
-            FragmentB values;
+            FragmentV values;
             load_values(values, j, v);
             UNROLLED(i, OWN_M) outputs[i][v] = coopMatMulAdd(p[i], values, outputs[i][v]);
         }
@@ -186,9 +210,9 @@ void main() {
     prefetch_keys(0);
     load_queries();
     UNROLLED(i, OWN_M) {
-        row_max[i] = Accumulator(-LARGEST_FLOAT);
-        row_sum[i] = Accumulator(0.0);
-        UNROLLED(v, V_FRAGMENTS) outputs[i][v] = Accumulator(0.0);
+        UNROLLED(slot, ROW_SLOTS) row_max[i][slot] = -LARGEST_FLOAT;
+        UNROLLED(slot, ROW_SLOTS) row_sum[i][slot] = 0.0;
+        UNROLLED(v, V_FRAGMENTS) outputs[i][v] = FloatAccumulator(0.0);
     }
 
     // Values load while keys are multiplied, and the next keys while values are, so the two share their registers.
@@ -196,7 +220,7 @@ void main() {
         store_keys();
         prefetch_values(first_key);
         barrier();
-        multiply_qk();
+        multiply_qk(first_key);
         if (needs_masking(first_key)) apply_mask(first_key);
         update_row_max();
         store_values();
@@ -206,10 +230,11 @@ void main() {
     }
 
     uvec2 end = uvec2(V_SIZE, args.queries - first_query);
+    UNROLLED(i, OWN_M) reduce_rows(row_sum[i], true);
     UNROLLED(i, OWN_M) UNROLLED(v, V_FRAGMENTS) {
-        Accumulator strip[1];
+        FloatAccumulator strip[1];
         strip[0] = outputs[i][v];
-        EACH_ELEMENT(e) strip[0][e] = normalised(strip[0][e], row_sum[i][e]);
+        EACH_ELEMENT(e) strip[0][e] = normalised(strip[0][e], row_sum[i][SLOT_OF[e]]);
         stage_strip(strip, scratch);
         store_strip(scratch, output_corner(), uvec2(v * MMA_N, first_row(i)), end, output_pitch);
     }

@@ -28,9 +28,21 @@ uint first_query = (group - head * args.query_tiles.value) * TILE_M;
 uint end_key = CAUSAL == 1 ? min(args.keys, first_query + TILE_M) : args.keys;
 
 #if DESCALES
-float score_scale = args.scale * read_score_scales(head);
+uint first_q_scale = locate(args.q_scale_heads, head), first_k_scale = locate(args.k_scale_heads, head);
+#endif
+#if DESCALES && !INT8
+float score_scale = args.scale * (read_q_scales_at(first_q_scale) * read_k_scales_at(first_k_scale));
 #else
 float score_scale = args.scale;
+#endif
+
+#if INT8
+// Q and K were quantised with a scale for every ROWS_PER_SCALE rows.
+float query_scale(uint row) { return read_q_scales_at(first_q_scale + min(row, args.queries - 1) / ROWS_PER_SCALE); }
+float key_scale(uint row) { return read_k_scales_at(first_k_scale + min(row, args.keys - 1) / ROWS_PER_SCALE); }
+#else
+float query_scale(uint query) { return 1.0; }
+float key_scale(uint key) { return 1.0; }
 #endif
 
 // Scores are left unscaled unless a mask is added to them. A difference of two, times this, is an argument for exp2().

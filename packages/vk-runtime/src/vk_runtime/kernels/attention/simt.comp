@@ -1,7 +1,7 @@
 // Flash attention without matrix cores. For each tile of TILE_N keys, the GEMM's engine leaves the scores in registers.
 // They become P there, which then passes through the same shared memory, SLICE words at a time, to be multiplied by V.
 //
-// With HALF_WORDS a word holds two keys, and P is rounded to fp16 as it is on matrix cores.
+// With HALF_WORDS a word holds two keys, and P is rounded to fp16 as it is on matrix cores. INT8 is for Q and K alone.
 // A thread owns OWN_M queries, and of each OWN_N scores and OWN_OUTPUTS outputs, the last in runs of WIDTH.
 
 #include "../gemm/simt.glsl"
@@ -9,7 +9,10 @@
 
 const uint CHUNKS = TILE_K / CHUNK, V_CHUNKS = V_SIZE / 8, OWN_RUNS = OWN_OUTPUTS / WIDTH;
 const uint WORD_KEYS = HALF_WORDS + 1, OWN_PER_SLICE = SLICE / WORKERS_N * WORD_KEYS, SLICES = OWN_N / OWN_PER_SLICE;
-const float P_EXPONENT = HALF_WORDS * 14;  // keeps small elements of P out of fp16's subnormal range
+// P is scaled by 2 to this, which keeps its small elements out of fp16's subnormal range, and fp16 sums finite.
+const float P_EXPONENT = PACKED_FP16 == 1 ? 5 : HALF_WORDS * 14;
+// Partial sums in fp16 take registers of their own, so there the outputs are multiplied a few runs at a time.
+const uint RUNS_AT_ONCE = PACKED_FP16 == 1 && WIDTH == 4 && OWN_RUNS % 2 == 0 ? 2 : OWN_RUNS;
 
 q_Chunk q_chunks[(TILE_M * CHUNKS + THREADS - 1) / THREADS];
 k_Chunk k_chunks[(TILE_N * CHUNKS + THREADS - 1) / THREADS];
@@ -38,7 +41,10 @@ void multiply_qk(uint first_key) {
         multiply_tiles();
         barrier();
     }
-    scores = accumulators;
+    UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) {
+        float scale = query_scale(first_query + row_of(i & ~3u)) * key_scale(first_key + column_of(j & ~3u));
+        scores[i][j] = float(accumulators[i][j]) * scale;
+    }
 }
 
 // A slice holds the same OWN_PER_SLICE scores of every thread, so its keys are not consecutive.
@@ -76,19 +82,25 @@ void store_slice(uint slice) {
     }
 }
 
-void multiply_slice() {
+void multiply_slice(uint first_run) {
+    const uint COLUMNS = RUNS_AT_ONCE * WIDTH;
+    FloatPartial partials[OWN_M][COLUMNS];
+    UNROLLED(i, OWN_M) UNROLLED(v, COLUMNS) partials[i][v] = begin_partial(outputs[i][first_run * WIDTH + v]);
     K_LOOP for (uint first = 0; first < SLICE; first += 8) UNROLLED(step, 8) {
         uint word = first + step;
         uvec4 p[OWN_M / 4];
         UNROLLED(run, OWN_M / 4) p[run] = tiles[word * P_PITCH + run * WORKERS_M + thread_m];
-        UNROLLED(run, OWN_RUNS) {
-            uint start = V_START + word * V_PITCH + run * WORKERS_N * WIDTH / 4;
+        UNROLLED(run, RUNS_AT_ONCE) {
+            uint start = V_START + word * V_PITCH + (first_run + run) * WORKERS_N * WIDTH / 4;
             uvec4 values = WIDTH == 4 ? tiles[start + thread_n] : uvec4(tiles[start + thread_n / 4][thread_n % 4]);
             UNROLLED(i, OWN_M) UNROLLED(lane, WIDTH) {
                 uint v = run * WIDTH + lane;
-                outputs[i][v] = multiply_add(p[i / 4][i % 4], values[lane], outputs[i][v]);
+                partials[i][v] = multiply_add(p[i / 4][i % 4], values[lane], partials[i][v]);
             }
         }
+    }
+    UNROLLED(i, OWN_M) UNROLLED(v, COLUMNS) {
+        outputs[i][first_run * WIDTH + v] = flush_partial(partials[i][v], outputs[i][first_run * WIDTH + v]);
     }
 }
 
@@ -145,7 +157,7 @@ void main() {
             store_slice(slice);
             barrier();
             if (slice + 1 < SLICES) prefetch_values(first_key, slice + 1);
-            multiply_slice();
+            UNROLLED(pass, OWN_RUNS / RUNS_AT_ONCE) multiply_slice(pass * RUNS_AT_ONCE);
             barrier();
         }
     }

@@ -1,16 +1,32 @@
 """What a workgroup of flash attention needs: its threads, and the layout of its shared memory, in quads."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
-
-import torch
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..core.integers import ceil_div, round_up
-from ..core.kernel import Kernel
 from ..core.plan import Plan
+from ..core.source import Define
 from ..gemm.engines import Engine
 from ..gemm.loader import CHUNK
-from ..gemm.workgroup import QUAD_BYTES, Tile, Workgroup, coopmat_defines, for_tile, matrix_shape, staging
+from ..gemm.workgroup import (
+    QUAD_BYTES,
+    Tile,
+    Workgroup,
+    chunk_length,
+    coopmat_defines,
+    float_engine_defines,
+    for_tile,
+    matrix_shape,
+    staging,
+)
+from . import fragments
+
+
+class Engines(NamedTuple):
+    """They are the same, except that the first may be int8. Both use matrix cores, or neither does."""
+
+    qk: Engine
+    pv: Engine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,35 +53,32 @@ class SimtBlock:
 Block = MmaBlock | SimtBlock
 
 
-def for_block(plan: Plan, engine: Engine, block: Block, qk_size: int, v_size: int) -> Workgroup:
+def for_block(plan: Plan, engines: Engines, block: Block, qk_size: int, v_size: int) -> Workgroup:
     if isinstance(block, MmaBlock):
-        return _mma(plan, engine, block, qk_size, v_size)
-    return _simt(plan, engine, block, v_size)
+        return _mma(plan, engines, block, qk_size, v_size)
+    return _simt(plan, engines, block, v_size)
 
 
-def _p_in_registers(plan: Plan, engine: Engine) -> bool:
-    """Whether an accumulator can become an A fragment element by element. Drivers do not say, so a kernel looks."""
-    facts, size = plan.target.facts, plan.adapter.matrix_subgroup_size
-    if ("P in registers", engine) not in facts:
-        probe, (quads, strip) = Plan(plan.target), staging(matrix_shape(plan.adapter, engine), 1)
-        defines = coopmat_defines(plan.adapter, engine) | strip | {"SHARED_QUADS": quads}
-        kernel = Kernel(Path(__file__).with_name("layout_probe.comp"), "attention", "layout probe", 1, 0.0, {}, defines)
-        probe.launch(replace(kernel, threads=size, subgroup_size=size), answer := probe.empty((), torch.float32))
-        facts["P in registers", engine] = bool(probe.fetch(answer))
-    return facts["P in registers", engine]
-
-
-def _mma(plan: Plan, engine: Engine, block: MmaBlock, qk_size: int, v_size: int) -> Workgroup:
+def _mma(plan: Plan, engines: Engines, block: MmaBlock, qk_size: int, v_size: int) -> Workgroup:
     """K, then V, then each subgroup's scratch. Q passes through the start beforehand. Rows end in a spare quad."""
-    adapter, shape = plan.adapter, matrix_shape(plan.adapter, engine)
-    k_chunks, v_chunks = round_up(qk_size, shape.k) // CHUNK, round_up(v_size, shape.n) // CHUNK
+    adapter, shape, qk_chunk = (
+        plan.adapter,
+        matrix_shape(plan.adapter, engines.qk),
+        chunk_length(plan.adapter, engines.qk),
+    )
+    k_chunks, v_chunks = round_up(qk_size, shape.k) // qk_chunk, round_up(v_size, shape.n) // CHUNK
     v_rows, v_pitch = (block.n, v_chunks + 1) if adapter.transposing_loads else (v_chunks * CHUNK, block.n // CHUNK + 1)
     v_start = block.n * (k_chunks + 1)
     scratch_start, (staged, strip) = v_start + v_rows * v_pitch, staging(shape, 1)
     quads = max(scratch_start + block.subgroups * staged, block.subgroups * shape.m * (k_chunks + 1))
-    in_registers, p_pitch = _p_in_registers(plan, engine), shape.n + CHUNK
+    (in_registers, slots), p_pitch = fragments.layout(plan, engines.pv), shape.n + CHUNK
     coordinates, staged_p = shape.m * shape.n, 0 if in_registers else shape.m * p_pitch
-    layout = {
+    layout: dict[str, Define] = {
+        "INT8": engines.qk.is_int8,
+        "CHUNK": qk_chunk,
+        "MMA_K": shape.k,
+        "SLOT_OF_ELEMENTS": ", ".join(map(str, slots)),
+        "FIRST_IN_SLOTS": ", ".join(str(slots.index(slot)) for slot in range(max(slots) + 1)),
         "TILE_M": block.m,
         "TILE_N": block.n,
         "K_CHUNKS": k_chunks,
@@ -86,14 +99,14 @@ def _mma(plan: Plan, engine: Engine, block: MmaBlock, qk_size: int, v_size: int)
         shared_quads=quads + ceil_div(4 * coordinates + 2 * block.subgroups * staged_p, QUAD_BYTES),
         accumulators=block.m * (block.n + v_size),
         widest_store=8,
-        defines=engine.defines | coopmat_defines(adapter, engine) | strip | layout,
+        defines=engines.pv.defines | coopmat_defines(adapter, engines.pv) | strip | layout,
         subgroup_size=adapter.matrix_subgroup_size,
     )
 
 
-def _simt(plan: Plan, engine: Engine, block: SimtBlock, v_size: int) -> Workgroup:
+def _simt(plan: Plan, engines: Engines, block: SimtBlock, v_size: int) -> Workgroup:
     """The tiles of Q and K take turns with a slice of P, as [word][query], and of V, as [word][column]."""
-    tile, scores = block.tile, for_tile(plan.adapter, engine, block.tile)
+    tile, scores = block.tile, for_tile(plan.adapter, engines.qk, block.tile)
     columns = round_up(v_size, tile.workers_n)
     p_pitch, v_pitch = tile.m // 4 + 1, ceil_div(columns, 4)
     quads = max(scores.shared_quads, block.slice * (p_pitch + v_pitch))
@@ -110,5 +123,5 @@ def _simt(plan: Plan, engine: Engine, block: SimtBlock, v_size: int) -> Workgrou
         shared_quads=quads,
         accumulators=tile.m * (tile.n + columns),
         widest_store=4 if v_size % (4 * tile.workers_n) == 0 else 1,
-        defines=scores.defines | layout,
+        defines=scores.defines | float_engine_defines(plan.adapter, engines.pv) | layout,
     )

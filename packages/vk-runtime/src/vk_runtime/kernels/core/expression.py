@@ -88,3 +88,8 @@ def substitute(root: Expression, replace: Callable[[Load | Scalar | Result], Exp
         else:
             replaced[node] = replace(node)
     return replaced[root]
+
+
+def applied_to(epilogue: Expression | None, value: Expression) -> Expression:
+    """The epilogue, with `value` in the place of the kernel's result."""
+    return substitute(epilogue or Result(), lambda leaf: value if isinstance(leaf, Result) else leaf)

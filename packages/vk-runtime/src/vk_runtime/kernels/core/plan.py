@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -42,8 +42,12 @@ class Target:
     device: Device
     disabled: dict[str, str] = field(default_factory=dict)
     """Kinds of kernel that must not run, with the reason."""
-    portable_only: set[str] = field(default_factory=set)
-    """Kinds of kernel that must not use matrix cores."""
+    dropped: set[tuple[str, str | None]] = field(default_factory=set)
+    """The names of engines that have failed, each with the kind of kernel in which it did, or None for all."""
+    speeds: dict[str, float] = field(default_factory=dict)
+    """Operations a second, by the name of each engine that has been timed."""
+    int8_by_default: str = "off"
+    """What holds where VKRT_INT8 is not set."""
     facts: dict[Any, Any] = field(default_factory=dict)
     """What planners have measured or loaded."""
 
@@ -57,6 +61,16 @@ class Buffer(NamedTuple):
     bits: Callable[[Sequence[complex]], int] | None = None
 
 
+class Shared(NamedTuple):
+    """Steps that depend on one argument alone. Their results can serve any plan that has the same key."""
+
+    argument: int
+    key: Hashable
+    steps: slice
+    results: list[int]
+    """Their slots."""
+
+
 class Plan:
     """Slots number the operator's tensor arguments first, then `buffers`."""
 
@@ -66,6 +80,7 @@ class Plan:
         self.buffers: list[Buffer] = []
         self.steps: list[tuple[KernelStep, list[int], list[tuple[int, int]]]] = []
         """Each with the plan's slot for each of its own, and the same again with a byte offset."""
+        self.sharing: Shared | None = None
         self._arguments = arguments
 
     def empty(
@@ -171,15 +186,27 @@ class Plan:
             value = _each_view(value or Result(kernel.result), lambda view: view.expand(out.shape))
             self._add_step(kernel, Epilogue(out, value))
 
+    def shared(self, source: View, variant: Hashable, compute: Callable[[], Sequence[View]]) -> Sequence[View]:
+        """New buffers that `compute` fills from `source` alone, in a way that `variant` names.
+
+        Its steps are skipped where an earlier operator has run them on the same, unchanged tensor.
+        """
+        first, results = len(self.steps), compute()
+        if source.slot < self._arguments and self.sharing is None:
+            key = (variant, source.dtype, source.shape, source.strides, source.offset)
+            self.sharing = Shared(source.slot, key, slice(first, len(self.steps)), [view.slot for view in results])
+        return results
+
     def bind(self, blocks: list[Block], offsets: list[int], numbers: Sequence[complex] = ()) -> None:
         """Appends the plan's own slots to those of its arguments."""
         for nbytes, _, block, bits in self.buffers:
             blocks.append(Block(nbytes) if block is None else block)
             offsets.append(0 if bits is None else bits(numbers))
 
-    def enqueue(self, blocks: list[Block], offsets: list[int]) -> None:
+    def enqueue(self, blocks: list[Block], offsets: list[int], skip: slice | None = None) -> None:
         """Launches the steps on bound slots. The caller holds the device's lock."""
-        self.target.device.queue.push_plan(self.steps, blocks, offsets)
+        steps = self.steps if skip is None else self.steps[: skip.start] + self.steps[skip.stop :]
+        self.target.device.queue.push_plan(steps, blocks, offsets)
 
     def fetch(self, view: View) -> torch.Tensor:
         """Runs a plan that takes no arguments, and returns one of its buffers. For probing the device."""

@@ -20,13 +20,13 @@ _PRELUDE = Path(__file__).with_name("prelude.glsl")
 
 
 @functools.cache
-def _expand(file: Path, named: tuple[tuple[str, Path], ...]) -> str:
+def _expand(file: Path, named: tuple[tuple[str, Path], ...], prefix: str | None = None) -> str:
     def included(match: re.Match[str]) -> str:
         target = file.parent / match[1] if match[1] else dict(named).get(match[2])
-        text = _expand(target, named) if target else ""
-        return re.sub(r"\bOWN\((\w*)\)", rf"{match[3]}_\1", text) if match[3] else text
+        return _expand(target, named, match[3] or prefix) if target else ""
 
-    return _INCLUDE.sub(included, file.read_text(encoding="utf-8"))
+    text = file.read_text(encoding="utf-8")
+    return _INCLUDE.sub(included, re.sub(r"\bOWN\((\w*)\)", rf"{prefix}_\1", text) if prefix else text)
 
 
 def assemble(file: Path, defines: Mapping[str, Define], adapter: Adapter) -> str:

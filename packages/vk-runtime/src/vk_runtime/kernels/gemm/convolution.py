@@ -27,7 +27,7 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
         weight = plan.channels_last(weight)
     problem = Problem(groups, out.count // out.shape[1], out.shape[1] // groups, channels * math.prod(taps))
     engine = engines.choose(plan, image.dtype, _KIND, min(problem.m, problem.n * math.prod(taps)))
-    if winograd.pays(image, weight, geometry, out, engine):
+    if winograd.pays(image, weight, geometry, out, engines.speed(plan, engine)):
         winograd.convolve(plan, image, weight, bias, geometry, out)
         return
 
@@ -46,8 +46,8 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
     if bias is not None:
         epilogue = formula("sum + bias", sum=Result(), bias=by_filter(bias.split(0, groups, problem.n)))
     if engine.scales(image.dtype):
-        image, image_scales = scaling.in_fp16(plan, image.permute(last), range(1, image.rank))
-        filters, filter_scales = scaling.in_fp16(plan, filters, [2])
+        image, image_scales = scaling.in_fp16(plan, engine, image.permute(last), range(1, image.rank))
+        filters, filter_scales = scaling.in_fp16(plan, engine, filters, [2])
         image, epilogue = image.move(-1, 1), scaling.descaled(epilogue, image_scales, by_filter(filter_scales))
 
     pixels = image.permute(last).split(-1, groups, channels).move(-2, 0)

@@ -12,10 +12,19 @@
 #else
 #define Half float16_t
 #endif
+#if INT8
+#extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
+#define Operand int8_t
+#define Sum int
+#else
+#define Operand Half
+#define Sum float
+#endif
 
-#define FragmentA coopmat<Half, gl_ScopeSubgroup, MMA_M, MMA_K, gl_MatrixUseA>
-#define FragmentB coopmat<Half, gl_ScopeSubgroup, MMA_K, MMA_N, gl_MatrixUseB>
-#define Accumulator coopmat<float, gl_ScopeSubgroup, MMA_M, MMA_N, gl_MatrixUseAccumulator>
+#define FragmentA coopmat<Operand, gl_ScopeSubgroup, MMA_M, MMA_K, gl_MatrixUseA>
+#define FragmentB coopmat<Operand, gl_ScopeSubgroup, MMA_K, MMA_N, gl_MatrixUseB>
+#define Accumulator coopmat<Sum, gl_ScopeSubgroup, MMA_M, MMA_N, gl_MatrixUseAccumulator>
+#define FloatAccumulator coopmat<float, gl_ScopeSubgroup, MMA_M, MMA_N, gl_MatrixUseAccumulator>
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
 #define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
 
@@ -25,7 +34,7 @@ shared uvec4 tiles[SHARED_QUADS];
 // so they are staged in shared memory, at a `scratch` that only this subgroup uses, and read back in runs of WIDTH.
 const uint STRIP_COLUMNS = STRIP_FRAGMENTS * MMA_N;
 
-void stage_strip(Accumulator strip[STRIP_FRAGMENTS], uint scratch) {
+void stage_strip(FloatAccumulator strip[STRIP_FRAGMENTS], uint scratch) {
     subgroupBarrier();
     UNROLLED(j, STRIP_FRAGMENTS) coopMatStore(strip[j], tiles, scratch + j * MMA_N / 4, STRIP_PITCH, ROW_MAJOR);
     subgroupBarrier();

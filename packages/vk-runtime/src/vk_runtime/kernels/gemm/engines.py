@@ -11,7 +11,9 @@ from ..core.plan import Plan
 from ..core.source import Define
 from .loader import CHUNK
 
-_WORTH_SCALING = 192  # uses of each element, from which two more passes over an operand are repaid
+MANY_USES = 192
+"""From this many uses of each element, two more passes that scale an operand are repaid."""
+_MARGIN = 1.15  # by which an engine must lead to make up for scaling its operands, and again for fp16 partial sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,34 +32,61 @@ class Engine:
         return self.name.replace("bf16", "fp16")
 
     @property
+    def is_int8(self) -> bool:
+        return self.operand == torch.int8
+
+    @property
     def defines(self) -> dict[str, Define]:
-        """What the main loop and the loaders need to know of it. Loaders come after `#include HALVES`."""
+        """What loaders need to know of it. They come after `#include HALVES`."""
         half = "DTYPE_bf16" if self.operand == torch.bfloat16 else "DTYPE_f16"
-        return {"CHUNK": CHUNK, "HALF": half, "HALVES": Path(__file__).with_name("halves.glsl")}
+        return {"CHUNK": CHUNK, "HALF": half, "HALVES": Path(__file__).with_name("halves.glsl"), "INT8": self.is_int8}
 
     def scales(self, dtype: torch.dtype) -> bool:
         """Whether tensors of this dtype must first be brought into its range, as scaling.py does."""
-        return (dtype, self.operand) == (torch.bfloat16, torch.float16)
+        return self is PACKED_FP16 or (dtype, self.operand) == (torch.bfloat16, torch.float16)
 
 
 FMA = Engine("fp32 FMA", torch.float32, 1, lambda adapter: True)
+PACKED_FP16 = Engine("packed fp16", torch.float16, 1.7, lambda adapter: adapter.fp16_arithmetic)
 DOT2 = Engine("fp16 dot2", torch.float16, 2, lambda adapter: adapter.fp16_dot)
+DOT4 = Engine("int8 dot4", torch.int8, 3, lambda adapter: adapter.int8_dot)
 FP16_MATRIX = Engine("fp16 matrix cores", torch.float16, 5, lambda adapter: bool(adapter.matrix_shape), True)
 BF16_MATRIX = Engine("bf16 matrix cores", torch.bfloat16, 5, lambda adapter: adapter.bf16_matrix, True)
-ENGINES = (FMA, DOT2, BF16_MATRIX, FP16_MATRIX)
+INT8_MATRIX = Engine("int8 matrix cores", torch.int8, 8, lambda adapter: bool(adapter.int8_matrix_shape), True)
+ENGINES = (FMA, PACKED_FP16, DOT2, DOT4, BF16_MATRIX, FP16_MATRIX, INT8_MATRIX)
+
+
+def speed(plan: Plan, engine: Engine) -> float:
+    """Relative to fp32 FMA: as timed on this device, or else its nominal speed."""
+    timed = plan.target.speeds
+    if engine.name in timed and FMA.name in timed:
+        return timed[engine.name] / timed[FMA.name]
+    # Many cards list fp16 arithmetic and run it no faster than fp32, so only a timing speaks for it.
+    return 0.0 if engine is PACKED_FP16 else engine.nominal_speed
+
+
+def usable(plan: Plan, kind: str) -> list[Engine]:
+    """Those that the device offers, less any that has failed: in this kind of kernel, or altogether."""
+    dropped = plan.target.dropped
+    return [
+        engine
+        for engine in ENGINES
+        if engine is FMA or (engine.offered(plan.adapter) and not {(engine.name, kind), (engine.name, None)} & dropped)
+    ]
 
 
 def choose(plan: Plan, dtype: torch.dtype, kind: str, uses: int = 0) -> Engine:
-    """The fastest for operands of `dtype`. `uses` is how often each element of the less used one is multiplied.
+    """The fastest for float operands. `uses` is how often each element of the less used one is multiplied.
 
     A caller that gives `uses` must scale its operands if the engine says so.
     """
-    if kind in plan.target.portable_only:
-        return FMA
-    allowed = [
-        engine
-        for engine in ENGINES
-        if engine.offered(plan.adapter)
-        and (uses >= _WORTH_SCALING if engine.scales(dtype) else engine.operand in (dtype, torch.float32))
-    ]
-    return max(allowed, key=lambda engine: engine.nominal_speed)
+
+    def allowed(engine: Engine) -> bool:
+        if dtype.itemsize == 2 and engine.scales(dtype):
+            return uses >= MANY_USES
+        return engine.operand in (dtype, torch.float32)
+
+    def merit(engine: Engine) -> float:
+        return speed(plan, engine) / _MARGIN ** (engine.scales(dtype) + (engine is PACKED_FP16))
+
+    return max(filter(allowed, usable(plan, kind)), key=merit)

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from ..core.arguments import Argument, Divisor, Read
-from ..core.expression import Expression, Result, substitute
+from ..core.expression import Expression, applied_to
 from ..core.integers import ceil_div, round_up
 from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
@@ -40,14 +40,13 @@ def gemm(
     if not out.count:
         return
     if not problem.k:
-        zero = plan.scalar(0.0)
-        plan.elementwise(out, substitute(epilogue or Result(), lambda leaf: zero if isinstance(leaf, Result) else leaf))
+        plan.elementwise(out, applied_to(epilogue, plan.scalar(0.0)))
         return
     batches, m, n, k = problem
     label = f"{kind} {f'{batches} of ' * (batches > 1)}{m}x{n}x{k}"
     arguments = {"m": m, "n": n, "k": k} | a.named_arguments("a") | b.named_arguments("b")
     defines = a.named_defines("a") | b.named_defines("b") | engine.defines
-    if m <= MOST_GEMV_ROWS and schedule is None:
+    if m <= MOST_GEMV_ROWS and schedule is None and not engine.is_int8:
         traffic = BYTE_COST * batches * k * (m * a.element_bytes + n * b.element_bytes)
         plan.launch(_gemv(plan, problem, kind, label, traffic, arguments, defines), out, epilogue)
         return

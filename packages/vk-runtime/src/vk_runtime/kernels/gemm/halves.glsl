@@ -7,6 +7,13 @@
 #define DTYPE_e5m2 5
 #define DTYPE_i8 6
 
+// A fetched chunk as the words that such an engine, or an int8 one, multiplies.
+#if INT8
+#define OPERAND_WORDS(loader, fetched) loader##_bytes(fetched)
+#else
+#define OPERAND_WORDS(loader, fetched) loader##_halves(fetched)
+#endif
+
 uint pack_half(vec2 pair) { return HALF == DTYPE_bf16 ? pack_bf16(pair) : pack_f16(pair); }
 
 #define HALVES_BY(own, pack) \

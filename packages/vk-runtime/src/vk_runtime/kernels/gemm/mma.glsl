@@ -16,9 +16,9 @@ uint swizzled_row(uint row) { return TILE_K / CHUNK == 4 ? row & ~7u | (row & 1)
 // Stores what `loader` fetched in the tile of `operand`, which is a or b.
 const uint a_START = 0, b_START = B_START;
 #define STORE_CHUNK(loader, operand, row, chunk, fetched, in_range) \
-    tiles[operand##_START + (row) * PITCH + chunk] = in_range ? loader##_halves(fetched) : uvec4(0);
+    tiles[operand##_START + (row) * PITCH + chunk] = in_range ? OPERAND_WORDS(loader, fetched) : uvec4(0);
 
-void clear_accumulators() { UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) accumulators[i][j] = Accumulator(0.0); }
+void clear_accumulators() { UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) accumulators[i][j] = Accumulator(Sum(0)); }
 
 void multiply_tiles() {
     uint a_first = subgroup_m * PITCH, b_first = B_START + subgroup_n * PITCH;
@@ -42,8 +42,8 @@ void store_accumulators(uint corner, uint rows, uint columns, uint pitch) {
     uint scratch = gl_SubgroupID * STRIP_QUADS;
     [[dont_unroll]] for (uint number = 0; number < OWN_M * STRIPS; number++) {
         UNROLLED(i, OWN_M) UNROLLED(j, STRIPS) if (number == i * STRIPS + j) {
-            Accumulator strip[STRIP_FRAGMENTS];
-            UNROLLED(n, STRIP_FRAGMENTS) strip[n] = accumulators[i][j * STRIP_FRAGMENTS + n];
+            FloatAccumulator strip[STRIP_FRAGMENTS];
+            UNROLLED(n, STRIP_FRAGMENTS) strip[n] = FloatAccumulator(accumulators[i][j * STRIP_FRAGMENTS + n]);
             stage_strip(strip, scratch);
         }
         uvec2 start = uvec2(subgroup_n + number % STRIPS * STRIP_COLUMNS, subgroup_m + number / STRIPS * MMA_M);

@@ -1,17 +1,26 @@
 // The engines that need no matrix cores. WORKERS_M x WORKERS_N threads each own OWN_M x OWN_N accumulators, in runs of
 // four rows and four columns.
 //
-// Shared memory holds the tiles as words, each one fp32 value or, with HALF_WORDS, two fp16 values along K. A quad is
-// the same word of four rows.
+// Shared memory holds the tiles as words. A word is one fp32 value or, along K, two of fp16 (HALF_WORDS) or four of
+// int8 (INT8). A quad is the same word of four rows.
+
+#include "multiply_add.glsl"
+#if INT8
+#define Sum int
+#define Partial int
+#else
+#define Sum float
+#define Partial FloatPartial
+#endif
 
 const uint OWN_M = TILE_M / WORKERS_M, OWN_N = TILE_N / WORKERS_N;
-const uint CHUNK_WORDS = HALF_WORDS == 1 ? 4 : 8;
+const uint CHUNK_WORDS = INT8 + HALF_WORDS > 0 ? 4 : 8;
 shared uvec4 tiles[SHARED_QUADS];
 
 // Neighbouring threads share a run of A or of B, which the hardware serves as one load.
 uint thread_m = thread & 1 | thread / (2 * WORKERS_N) << 1;
 uint thread_n = thread / 2 % WORKERS_N;
-float accumulators[OWN_M][OWN_N];
+Sum accumulators[OWN_M][OWN_N];
 
 // Where a thread's i-th row and j-th column lie in the tile.
 uint row_of(uint i) { return (i / 4 * WORKERS_M + thread_m) * 4 + i % 4; }
@@ -30,9 +39,9 @@ void b_store(uint row, uint chunk, uint i, uint word) {
 }
 
 // Stores what `loader` fetched in the tile of `operand`, which is a or b.
-#if HALF_WORDS
+#if INT8 || HALF_WORDS
 #define STORE_CHUNK(loader, operand, row, chunk, fetched, in_range) { \
-    uvec4 words = loader##_halves(fetched); \
+    uvec4 words = OPERAND_WORDS(loader, fetched); \
     UNROLLED(word, 4) operand##_store(row, chunk, word, in_range ? words[word] : 0); \
 }
 #else
@@ -43,32 +52,22 @@ void b_store(uint row, uint chunk, uint i, uint word) {
 }
 #endif
 
-#if NATIVE_DOT2
-spirv_instruction(extensions = ["SPV_VALVE_mixed_float_dot_product"], capabilities = [6912], id = 6916)
-float dot2(f16vec2 a, f16vec2 b, float sum);
-float multiply_add(uint a, uint b, float sum) { return dot2(unpackFloat2x16(a), unpackFloat2x16(b), sum); }
-#elif HALF_WORDS
-float multiply_add(uint a, uint b, float sum) {
-    vec2 a_pair = unpack_f16(a), b_pair = unpack_f16(b);
-    return fma(a_pair.y, b_pair.y, fma(a_pair.x, b_pair.x, sum));
-}
-#else
-float multiply_add(uint a, uint b, float sum) { return fma(uintBitsToFloat(a), uintBitsToFloat(b), sum); }
-#endif
-
-void clear_accumulators() { UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) accumulators[i][j] = 0.0; }
+void clear_accumulators() { UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) accumulators[i][j] = Sum(0); }
 
 void multiply_tiles() {
     uint a_first = thread_m, b_first = B_START + thread_n;
+    Partial partials[OWN_M][OWN_N];
+    UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) partials[i][j] = begin_partial(accumulators[i][j]);
     K_LOOP for (uint chunk = 0; chunk < TILE_K / CHUNK; chunk++) UNROLLED(word, CHUNK_WORDS) {
         uvec4 a[OWN_M / 4], b[OWN_N / 4];
         UNROLLED(i, OWN_M / 4) a[i] = tiles[a_first + chunk * A_PITCH + word * (TILE_M / 4) + i * WORKERS_M];
         UNROLLED(j, OWN_N / 4) b[j] = tiles[b_first + chunk * B_PITCH + word * (TILE_N / 4) + j * WORKERS_N];
         UNROLLED(j, OWN_N) UNROLLED(step, OWN_M) {
-            uint i = j % 2 == 0 ? step : OWN_M - 1 - step;  // serpentine, so each instruction reuses a register of the last
-            accumulators[i][j] = multiply_add(a[i / 4][i % 4], b[j / 4][j % 4], accumulators[i][j]);
+            uint i = j % 2 == 0 ? step : OWN_M - 1 - step;  // serpentine: each reuses a register of the last
+            partials[i][j] = multiply_add(a[i / 4][i % 4], b[j / 4][j % 4], partials[i][j]);
         }
     }
+    UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) accumulators[i][j] = flush_partial(partials[i][j], accumulators[i][j]);
 }
 
 // `corner` is the tile's first position, and `rows` and `columns` are what remains of the output from there.
@@ -82,7 +81,7 @@ void store_accumulators(uint corner, uint rows, uint columns, uint pitch) {
         UNROLLED(i, AT_ONCE) {
             uint row = row_of(step * AT_ONCE + i);
             float values[WIDTH];
-            UNROLLED(lane, WIDTH) values[lane] = accumulators[step * AT_ONCE + i][j * WIDTH + lane];
+            UNROLLED(lane, WIDTH) values[lane] = float(accumulators[step * AT_ONCE + i][j * WIDTH + lane]);
             if (row < rows && column < columns) epilogue(corner + row * pitch + column, operands[i], values);
         }
     }

@@ -1,10 +1,12 @@
 """The tiles to choose from, by engine."""
 
+from dataclasses import replace
+
 from ...driver.adapter import Adapter
 from ..core import tuned
 from ..core.plan import Plan
 from .cost_model import TileCost
-from .engines import Engine
+from .engines import DOT4, INT8_MATRIX, PACKED_FP16, Engine
 from .workgroup import Tile, for_tile
 
 # Fitted to the times of an H100 and an H200. Each device takes those that suit its registers and shared memory.
@@ -26,6 +28,21 @@ _MMA = {
     Tile(m=128, n=32, k=64, workers_m=4, workers_n=1): TileCost(0.53, 1.5, 40),
     Tile(m=32, n=64, k=128, workers_m=2, workers_n=2): TileCost(0.42, 1.3, 10),
     Tile(m=128, n=16, k=64, workers_m=4, workers_n=1): TileCost(0.33, 1.2, 25),
+}
+_PACKED_FP16 = {
+    Tile(m=64, n=64, k=64, workers_m=16, workers_n=8): TileCost(1.0, 1.4, 16),
+    Tile(m=32, n=32, k=64, workers_m=8, workers_n=8): TileCost(0.7, 2.15, 16),
+}
+_DOT4 = {
+    Tile(m=128, n=64, k=64, workers_m=16, workers_n=8): TileCost(1.0, 1.25, 32),
+    Tile(m=64, n=64, k=64, workers_m=16, workers_n=8): TileCost(0.91, 1.4, 32),
+    Tile(m=32, n=32, k=64, workers_m=8, workers_n=8): TileCost(0.69, 2.15, 32),
+}
+_INT8_MMA = {
+    Tile(m=128, n=128, k=128, workers_m=2, workers_n=2): TileCost(1.0, 1.15, 160),
+    Tile(m=128, n=128, k=128, workers_m=4, workers_n=2): TileCost(0.82, 1.0, 120),
+    Tile(m=128, n=128, k=64, workers_m=4, workers_n=4): TileCost(0.68, 1.0, 70),
+    Tile(m=64, n=64, k=128, workers_m=2, workers_n=2): TileCost(0.61, 1.3, 30),
 }
 # What tuning tries as well.
 _MORE_SIMT = [
@@ -53,6 +70,37 @@ _MORE_MMA = [
     Tile(m=128, n=64, k=32, workers_m=4, workers_n=2),
     Tile(m=64, n=64, k=32, workers_m=2, workers_n=2),
 ]
+_MORE_PACKED_FP16 = [
+    Tile(m=128, n=64, k=64, workers_m=16, workers_n=8),
+    Tile(m=128, n=64, k=32, workers_m=16, workers_n=8),
+    Tile(m=128, n=64, k=64, workers_m=32, workers_n=8),
+    Tile(m=128, n=64, k=32, workers_m=32, workers_n=8),
+    Tile(m=64, n=64, k=32, workers_m=16, workers_n=8),
+    Tile(m=128, n=128, k=32, workers_m=16, workers_n=16),
+]
+_MORE_DOT4 = [
+    Tile(m=128, n=128, k=64, workers_m=16, workers_n=16),
+    Tile(m=128, n=128, k=32, workers_m=16, workers_n=16),
+    Tile(m=128, n=64, k=32, workers_m=16, workers_n=8),
+    Tile(m=128, n=128, k=64, workers_m=16, workers_n=8),
+    Tile(m=128, n=128, k=32, workers_m=8, workers_n=16),
+    Tile(m=64, n=64, k=64, workers_m=8, workers_n=8),
+    Tile(m=128, n=64, k=64, workers_m=16, workers_n=16),
+    Tile(m=128, n=64, k=128, workers_m=16, workers_n=8),
+    Tile(m=256, n=128, k=32, workers_m=16, workers_n=16),
+]
+_MORE_INT8_MMA = [
+    Tile(m=128, n=128, k=64, workers_m=2, workers_n=2),
+    Tile(m=128, n=128, k=64, workers_m=4, workers_n=2),
+    Tile(m=128, n=96, k=128, workers_m=2, workers_n=2),
+    Tile(m=128, n=96, k=64, workers_m=2, workers_n=2),
+    Tile(m=256, n=128, k=64, workers_m=4, workers_n=2),
+    Tile(m=128, n=256, k=64, workers_m=2, workers_n=4),
+    Tile(m=256, n=128, k=64, workers_m=4, workers_n=4),
+    Tile(m=128, n=64, k=128, workers_m=2, workers_n=2),
+    Tile(m=128, n=192, k=128, workers_m=2, workers_n=4),
+    Tile(m=256, n=96, k=64, workers_m=4, workers_n=2),
+]
 # A software driver takes minutes to compile tiles as large as those.
 _SOFTWARE_SIMT = [
     Tile(m=64, n=64, k=16, workers_m=16, workers_n=16, rolled=True),
@@ -63,6 +111,12 @@ _SOFTWARE_MMA = [Tile(m=32, n=32, k=32, workers_m=4, workers_n=4), Tile(m=64, n=
 
 def _listed(engine: Engine) -> tuple[dict[Tile, TileCost], list[Tile], list[Tile]]:
     """The defaults, what tuning adds, and those for a software driver."""
+    if engine is PACKED_FP16:
+        return _PACKED_FP16, _MORE_PACKED_FP16, _SOFTWARE_SIMT
+    if engine is DOT4:
+        return _DOT4, _MORE_DOT4, [replace(tile, k=2 * tile.k) for tile in _SOFTWARE_SIMT]
+    if engine is INT8_MATRIX:
+        return _INT8_MMA, _MORE_INT8_MMA, _SOFTWARE_MMA
     return (_MMA, _MORE_MMA, _SOFTWARE_MMA) if engine.matrix_cores else (_SIMT, _MORE_SIMT, _SOFTWARE_SIMT)
 
 

@@ -17,7 +17,7 @@ from ..core.plan import Plan
 from ..core.storage import storage
 from ..core.view import View, channels_last_order
 from .cost_model import Problem
-from .engines import FMA, Engine
+from .engines import FMA
 from .gemm import gemm
 from .geometry import Geometry
 from .loader import CHUNK, is_aligned, strided
@@ -35,8 +35,8 @@ def _tiles(out: View) -> tuple[int, int, int]:
     return ceil_div(out.shape[-1], 4), ceil_div(out.shape[-2], 4), math.prod(out.shape[2:-2])
 
 
-def pays(image: View, weight: View, geometry: Geometry, out: View, rival: Engine) -> bool:
-    """`rival` is what would multiply otherwise."""
+def pays(image: View, weight: View, geometry: Geometry, out: View, rival_speed: float) -> bool:
+    """`rival_speed` is that of the engine that would multiply otherwise, relative to fp32 FMA."""
     plain = geometry.groups == 1 and not geometry.transposed and {*geometry.stride[-2:], *geometry.dilation[-2:]} == {1}
     if not (plain and image.rank in (4, 5) and weight.shape[-2:] == (3, 3) and image.dtype.itemsize == 2):
         return False
@@ -45,7 +45,7 @@ def pays(image: View, weight: View, geometry: Geometry, out: View, rival: Engine
     filters, depth, tiles = weight.shape[0], weight.count // weight.shape[0] // 9, out.shape[0] * math.prod(_tiles(out))
     products = 2 * _POINTS * round_up(tiles, 64) * filters * depth
     traffic = BYTE_COST * 8 * _POINTS * (tiles * (depth + filters) + filters * depth)
-    return _MARGIN * (products + traffic) < 2 * out.count * 9 * depth / rival.nominal_speed
+    return _MARGIN * (products + traffic) < 2 * out.count * 9 * depth / rival_speed
 
 
 def _slice(count: int, elements_each: int, budget: int) -> int:

@@ -11,10 +11,11 @@ import torch
 
 from ...driver.adapter import Adapter, MatrixShape
 from ..core.source import Define
-from .engines import DOT2, Engine
+from .engines import DOT2, PACKED_FP16, Engine
 from .loader import CHUNK
 
 QUAD_BYTES = 16
+LONGEST_FP16_SUM = 64
 _STAGING_QUADS = 1536  # what the epilogue may take of shared memory where the tiles need less
 
 
@@ -53,8 +54,25 @@ class Workgroup:
 
 
 def matrix_shape(adapter: Adapter, engine: Engine) -> MatrixShape:
-    assert adapter.matrix_shape is not None
-    return adapter.matrix_shape
+    shape = adapter.int8_matrix_shape if engine.is_int8 else adapter.matrix_shape
+    assert shape is not None
+    return shape
+
+
+def chunk_length(adapter: Adapter, engine: Engine) -> int:
+    """The elements that a thread loads at once. On matrix cores they take one quad, where each fragment must start."""
+    if not engine.is_int8:
+        return CHUNK
+    return min(QUAD_BYTES, matrix_shape(adapter, engine).k) if engine.matrix_cores else QUAD_BYTES
+
+
+def float_engine_defines(adapter: Adapter, engine: Engine) -> dict[str, Define]:
+    """What multiply_add.glsl needs to know of the engine that sums in floats."""
+    return {
+        "HALF_WORDS": engine.operand == torch.float16,
+        "PACKED_FP16": engine is PACKED_FP16,
+        "NATIVE_DOT2": engine is DOT2 and "shaderMixedFloatDotProductFloat16AccFloat32" in adapter.features,
+    }
 
 
 def coopmat_defines(adapter: Adapter, engine: Engine) -> dict[str, Define]:
@@ -84,13 +102,16 @@ def for_tile(adapter: Adapter, engine: Engine, tile: Tile) -> Workgroup:
         "WORKERS_M": tile.workers_m,
         "WORKERS_N": tile.workers_n,
         **engine.defines,
+        "CHUNK": chunk_length(adapter, engine),
     }
     return (_mma if engine.matrix_cores else _simt)(adapter, engine, tile, defines)
 
 
 def _simt(adapter: Adapter, engine: Engine, tile: Tile, defines: dict[str, Define]) -> Workgroup:
     """A tile lies as [chunk of k][word of the chunk][m or n], so that one load brings a word of four rows."""
-    chunks, words = tile.k // CHUNK, CHUNK * engine.operand.itemsize // 4
+    assert engine is not PACKED_FP16 or tile.k <= LONGEST_FP16_SUM
+    length = chunk_length(adapter, engine)
+    chunks, words = tile.k // length, length * engine.operand.itemsize // 4
     # Each chunk starts a few banks on from the last, so that threads store a row's chunks without conflict.
     skew = {1: 0, 2: 4}.get(chunks, 2)
     a_pitch, b_pitch = (words * size // 4 + skew for size in (tile.m, tile.n))
@@ -99,14 +120,13 @@ def _simt(adapter: Adapter, engine: Engine, tile: Tile, defines: dict[str, Defin
         "A_PITCH": a_pitch,
         "B_PITCH": b_pitch,
         "B_START": chunks * a_pitch,
-        "HALF_WORDS": engine.operand == torch.float16,
-        "NATIVE_DOT2": engine is DOT2 and "shaderMixedFloatDotProductFloat16AccFloat32" in adapter.features,
+        **float_engine_defines(adapter, engine),
         "K_LOOP": "[[dont_unroll]]" if tile.rolled else "[[unroll]]",
     }
     return Workgroup(
         threads=tile.workers_m * tile.workers_n,
         shared_quads=chunks * (a_pitch + b_pitch),
-        accumulators=tile.m * tile.n,
+        accumulators=tile.m * tile.n * (2 if engine is PACKED_FP16 else 1),
         widest_store=4,
         defines=defines,
     )
@@ -115,7 +135,7 @@ def _simt(adapter: Adapter, engine: Engine, tile: Tile, defines: dict[str, Defin
 def _mma(adapter: Adapter, engine: Engine, tile: Tile, defines: dict[str, Define]) -> Workgroup:
     """A tile lies as [m or n][k]. After the last k, the same memory stages the accumulators for the epilogue."""
     shape, subgroups = matrix_shape(adapter, engine), tile.workers_m * tile.workers_n
-    pitch = tile.k * engine.operand.itemsize // QUAD_BYTES + 1  # the spare quad keeps rows in different banks
+    pitch = tile.k // chunk_length(adapter, engine) + 1  # the spare quad keeps rows in different banks
     quads = (tile.m + tile.n) * pitch
     fragments_n, room = tile.n // tile.workers_n // shape.n, max(quads, _STAGING_QUADS)
     strips = (count for count in (5, 4, 3, 2) if fragments_n % count == 0)
