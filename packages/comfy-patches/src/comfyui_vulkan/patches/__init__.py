@@ -19,6 +19,8 @@ PATCHES = [
     Patch("weights:evict_without_reading_back", "comfy.model_patcher"),
     Patch("streaming:spread_offloaded_layers", "comfy.model_patcher"),
     Patch("reporting:show_banner", "comfy.model_management", on_cpu=True),
+    Patch("int8_attention:stand_in_for_libraries", "comfy.model_management", on_cpu=True),
+    Patch("int8_attention:register_sage", "comfy.ldm.modules.attention"),
     Patch("shortcuts:attend_without_views", "comfy.ldm.modules.attention"),
     Patch("shortcuts:fuse_geglu", "comfy.ldm.modules.attention"),
     Patch("shortcuts:fuse_decoding", "comfy.text_encoders.llama"),
