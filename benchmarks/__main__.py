@@ -14,12 +14,14 @@ from pathlib import Path
 
 from benchmarks import results
 from benchmarks.protocol import READY, Job, Record
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import FORMATS, WORKLOADS, Workload
 
 # In running order: the module with its arguments, and what it adds to the environment.
 SIDES: dict[str, tuple[list[str], dict[str, str]]] = {
     "cuda": (["benchmarks.comfy_side", "cuda"], {}),
     "cpu": (["benchmarks.comfy_side", "cpu"], {}),
+    "exact": (["benchmarks.comfy_side", "vk"], {"VKRT_INT8": "off"}),
+    "portable-exact": (["benchmarks.comfy_side", "vk"], {"VKRT_TIER": "portable", "VKRT_INT8": "off"}),
     "vulkan": (["benchmarks.comfy_side", "vk"], {}),
     "portable": (["benchmarks.comfy_side", "vk"], {"VKRT_TIER": "portable"}),
     "sdcpp": (["benchmarks.sdcpp_side"], {}),
@@ -38,8 +40,8 @@ def parse_options() -> argparse.Namespace:
         "workloads",
         nargs="+",
         metavar="WORKLOAD",
-        help="NAME[:WIDTHxHEIGHT][:BATCH][:fp8|:int8][:controlnet][:lora]..., such as sdxl:832x1216 or "
-        f"flux:fp8:lora:lora. Names: {', '.join(WORKLOADS)}",
+        help="NAME[:WIDTHxHEIGHT][:BATCH][:FORMAT][:sage][:controlnet][:lora]...[@SIDES], such as sdxl:832x1216 or "
+        f"flux:fp8:lora:lora@portable. Names: {', '.join(WORKLOADS)}. Formats: {', '.join(FORMATS)}",
     )
     parser.add_argument("--sides", type=sides, default="vulkan,cuda,sdcpp", help=f"any of {','.join(SIDES)}")
     parser.add_argument("--steps", type=int, help="timed steps or decodes, after the first")
@@ -57,8 +59,9 @@ def parse_options() -> argparse.Namespace:
     )
     options = parser.parse_args()
     try:
-        options.workloads = [_workload(text, options) for text in options.workloads]
-    except (KeyError, ValueError) as error:
+        asked = [text.partition("@") for text in options.workloads]
+        options.workloads = {_workload(text, options): sides(own) if own else options.sides for text, _, own in asked}
+    except (KeyError, ValueError, argparse.ArgumentTypeError) as error:
         parser.error(f"cannot read the workload: {error}")
     options.folder = options.folder.resolve() / ("tiny" if options.tiny else "full")
     return options
@@ -68,10 +71,10 @@ def _workload(text: str, options: argparse.Namespace) -> Workload:
     name, *changes = text.split(":")
     workload = WORKLOADS[name].shrunk() if options.tiny else WORKLOADS[name]
     for change in changes:
-        if change in ("fp8", "int8"):
+        if change in FORMATS:
             workload = dataclasses.replace(workload, weights=change)
-        elif change == "controlnet":
-            workload = dataclasses.replace(workload, controlnet=True)
+        elif change in ("controlnet", "sage"):
+            workload = dataclasses.replace(workload, **{change: True})
         elif change == "lora":
             workload = dataclasses.replace(workload, loras=workload.loras + 1)
         elif "x" in change:
@@ -117,10 +120,10 @@ def main() -> int:
     options = parse_options()
     folder = options.folder
     folder.mkdir(parents=True, exist_ok=True)
-    # Sorted, so that the peer loads each checkpoint once.
-    for_peer = sorted((each for each in options.workloads if each.has_peer), key=lambda each: each.architecture)
-    jobs = {side: for_peer if side.startswith("sdcpp") else options.workloads for side in options.sides}
-    needed = {each.architecture for side in jobs if side.startswith("sdcpp") for each in for_peer}
+    jobs = {side: [each for each, sides in options.workloads.items() if side in sides] for side in SIDES}
+    for side in results.PEERS.values():  # sorted, so that the peer loads each checkpoint once
+        jobs[side] = sorted((each for each in jobs[side] if each.has_peer), key=lambda e: (e.architecture, e.weights))
+    needed = {each.architecture for side in results.PEERS.values() for each in jobs[side]}
     missing = [name for name in sorted(needed) if not (folder / f"{name}.safetensors").exists()]
 
     found: dict[str, dict[str, Record]] = {}
@@ -147,7 +150,7 @@ def main() -> int:
             print(f"{side} took {time.monotonic() - began:.0f} s\n{medians}\n", file=sys.stderr, flush=True)
             if options.json:
                 options.json.write_text(json.dumps(found, default=dataclasses.asdict, indent=1))
-    print(results.table(options.workloads, found))
+    print(results.table(list(options.workloads), found))
     return int(any(record.error for records in found.values() for record in records.values()))
 
 

@@ -1,13 +1,9 @@
-"""Times each weight format against 16-bit weights, at a large layer and at one row: `python -m benchmarks.formats`.
-
-Also makes seeded models with 8-bit weights, for the benchmark of whole steps.
-"""
+"""Times each weight format against 16 bits, at a large layer and at one row: `python -m benchmarks.formats`."""
 
 import argparse
-import json
 import math
+import os
 import time
-import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,43 +11,10 @@ from typing import Any
 import torch
 
 from benchmarks.protocol import warm_up
-from testbed import seeded
 
-MODEL_FORMATS = {"fp8": ("float8_e4m3fn", torch.float8_e4m3fn), "int8": ("int8_tensorwise", torch.int8)}
-CODES_PER_DEVIATION = 24
 ROUNDS = 3  # of which the best counts
 PROMPT = 256  # rows, as in a text encoder
 COPIES = 8  # of a weight, taken in turn, so that none stays in the GPU's cache
-
-
-def diffusion_model(architecture: str, weights: str, tiny: bool = False) -> Any:
-    """The seeded model as if from a scaled fp8 or an int8 file, whose linear layers with large weights are packed."""
-    import comfy.model_management as management
-    import comfy.model_patcher
-
-    name, stored_as = MODEL_FORMATS[weights]
-    dense = seeded.diffusion_model(architecture, tiny)
-    config, network = dense.model.model_config, dense.model.diffusion_model
-    state = network.state_dict()
-    layers = {
-        path: layer.weight
-        for path, layer in network.named_modules()
-        if isinstance(layer, torch.nn.Linear) and (tiny or min(layer.weight.shape) >= 1024)
-    }
-    codes = torch.randn(seeded.PERIOD, generator=torch.Generator().manual_seed(0)) * CODES_PER_DEVIATION
-    pool = codes.round().clamp(-127, 127).to(stored_as)
-    pool = pool.repeat(2 + max(weight.numel() for weight in layers.values()) // seeded.PERIOD)
-    for path, weight in layers.items():
-        start = zlib.crc32(path.encode()) % seeded.PERIOD // seeded.ALIGNMENT * seeded.ALIGNMENT
-        scale = torch.tensor(weight.shape[1] ** -0.5 / CODES_PER_DEVIATION)
-        state[f"{path}.weight"] = pool[start : start + weight.numel()].view(weight.shape)
-        state[f"{path}.weight_scale"] = scale.repeat(len(weight), 1) if weights == "int8" else scale
-        state[f"{path}.comfy_quant"] = torch.tensor(list(json.dumps({"format": name}).encode()), dtype=torch.uint8)
-    config.quant_config = {"mixed_ops": True}
-    config.set_inference_dtype(dense.model_dtype(), dense.model_dtype())
-    model = config.get_model({})
-    model.diffusion_model.load_state_dict(state, assign=True)
-    return comfy.model_patcher.ModelPatcher(model, dense.load_device, management.unet_offload_device())
 
 
 def samples(rows: int, depth: int, dtype: torch.dtype) -> dict[str, Any]:
@@ -93,6 +56,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--rank", type=int, default=32, help="of the LoRA")
     options = parser.parse_args()
+    os.environ.setdefault("VKRT_INT8", "auto")  # as in ComfyUI
     (tokens, rows, depth), dtype, vk = options.shape, getattr(torch, options.dtype), torch.get_device_module("vk")
     source = torch.randn(tokens, depth).to("vk", dtype)
     lora = torch.randn(options.rank, depth).to("vk", dtype), torch.randn(rows, options.rank).to("vk", dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.protocol import Record
 from benchmarks.workloads import Workload
 
-REFERENCES = ("cuda", "cpu")
+REFERENCES = ("cuda", "cpu", "exact", "portable-exact")  # stock ComfyUI cannot read GGUF
 PEERS = {"vulkan": "sdcpp", "portable": "sdcpp-portable"}
 # Both sides round, and the sampler amplifies it. A wrong kernel gives 30% or more.
 TOLERANCE = {"float32": 0.02, "float16": 0.02}
@@ -23,12 +23,12 @@ def check(record: Record, side: str, workload: Workload, folder: Path) -> None:
     if record.output is None:
         return
     result = np.load(record.output)
-    references = [path for name in REFERENCES if name != side and (path := workload.output(folder, name)).exists()]
+    references = [path for name in REFERENCES if (path := workload.output(folder, name)).exists()]
     if not np.isfinite(result).all():
         record.error = "the result holds inf or NaN"
     elif record.calls is not None and not record.calls["gpu"]:
         record.error = "nothing ran on the GPU"
-    elif references and side not in REFERENCES:
+    elif references and references[0] != Path(record.output):
         expected = np.load(references[0])
         record.difference = float(np.sqrt(np.mean((result - expected) ** 2) / np.mean(expected**2)))
         if not record.difference <= TOLERANCE.get(record.dtype or "", COARSE_TOLERANCE):

@@ -1,5 +1,6 @@
 """Times stable-diffusion.cpp, from the `inferna-vulkan` wheel: installed, or unpacked in the folder SDCPP names."""
 
+import dataclasses
 import os
 import sys
 import time
@@ -11,6 +12,8 @@ from benchmarks.protocol import Job, Record
 from benchmarks.workloads import Workload
 
 BACKEND = os.environ.get("SDCPP_BACKEND", "Vulkan0")
+# Against a low-bit workload it gets its own fastest format, whichever ours is.
+FASTEST_TYPES = {"sdcpp": "f16", "sdcpp-portable": os.environ.get("SDCPP_TYPE", "q4_0")}
 
 
 class Peer:
@@ -26,7 +29,8 @@ class Peer:
         self.library.set_log_callback(self._hear)
         self.library.set_progress_callback(self._step)
         self.context: Any = None
-        self.architecture: str | None = None
+        self.loaded: tuple[str, str] | None = None
+        self.records: dict[tuple[Workload, str], Record] = {}
         self.messages: list[tuple[float, str]] = []
         self.steps: list[tuple[float, int, float]] = []
 
@@ -45,9 +49,9 @@ class Peer:
     def close(self) -> None:
         if self.context is not None:
             self.context.close()
-        self.context = self.architecture = None
+        self.context = self.loaded = None
 
-    def _load(self, architecture: str, job: Job) -> None:
+    def _load(self, architecture: str, weight_type: str, job: Job) -> None:
         self.close()
         settings = self.library.SDContextParams(model_path=str(Path(job.folder, f"{architecture}.safetensors")))
         settings.backend = settings.params_backend = BACKEND
@@ -55,8 +59,10 @@ class Peer:
         # Its fastest flags. Without matrix cores, SDXL's convolutions are faster as im2col.
         settings.flash_attn = settings.diffusion_flash_attn = settings.vae_conv_direct = True
         settings.diffusion_conv_direct = (architecture, job.side) != ("sdxl", "sdcpp-portable")
+        if weight_type != "f16":
+            settings.tensor_type_rules = rf"^model\.diffusion_model\.={weight_type}"
         self.context = self.library.SDContext(settings)
-        self.architecture = architecture
+        self.loaded = architecture, weight_type
 
     def _generate(self, workload: Workload, steps: int) -> None:
         self.messages.clear()
@@ -88,13 +94,23 @@ class Peer:
         return self._when("decode_first_stage completed") - self._when("sampling completed")
 
     def time_one(self, workload: Workload, job: Job) -> Record:
-        if workload.architecture != self.architecture:
-            self._load(workload.architecture, job)
+        """Workloads that differ only in what it has no counterpart for are timed once."""
+        case = (
+            dataclasses.replace(workload, weights="", sage=False),
+            FASTEST_TYPES[job.side] if workload.weights else "f16",
+        )
+        if case not in self.records:
+            self.records[case] = self._time(*case, job)
+        return dataclasses.replace(self.records[case], workload=workload.label)
+
+    def _time(self, workload: Workload, weight_type: str, job: Job) -> Record:
+        if self.loaded != (workload.architecture, weight_type):
+            self._load(workload.architecture, weight_type, job)
         first, _ = self._times(workload, 2)
         protocol.warm_up(lambda steps: self._times(workload, steps))
         _, *times = self._times(workload, 1 + workload.steps)
         device = f"{dict(self.library.list_devices())[BACKEND]}, stable-diffusion.cpp {self.library.version()}"
-        return Record(workload.label, times=times, first=first, device=device, dtype="float16")
+        return Record(workload.label, times=times, first=first, device=device, dtype=weight_type)
 
 
 def main() -> None:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import encoders, formats, upscaler
+from benchmarks import encoders, upscaler
 from benchmarks.workloads import Workload
-from testbed import seeded
+from testbed import low_bit_models, seeded
 
 LORA_RANK = 32
 LORA_STRENGTH = 0.1  # the change to each weight, as a share of its size
@@ -81,11 +81,14 @@ def sample(workload: Workload) -> Task:
     import comfy.sample
 
     if workload.weights:
-        model = formats.diffusion_model(workload.architecture, workload.weights, workload.tiny)
+        model = low_bit_models.diffusion_model(workload.architecture, workload.weights, workload.tiny)
     else:
         model = seeded.diffusion_model(workload.architecture, workload.tiny)
     for number in range(workload.loras):
         model = _with_lora(model, seed=1 + number)
+    if workload.sage and (sage := comfy.ldm.modules.attention.get_attention_function("sage", None)):
+        options = model.model_options["transformer_options"]
+        options["optimized_attention_override"] = lambda _, *args, **kwargs: sage(*args, **kwargs)
     control = controlnet(model) if workload.controlnet else None
     form = model.get_model_object("latent_format")
 

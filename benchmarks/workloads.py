@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+FORMATS = ("fp8", "int8", "convrot", "Q4_K")
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -23,6 +25,7 @@ class Workload:
     controlnet: bool = False
     loras: int = 0
     weights: str = ""  # a low-bit format, or else 16 bits
+    sage: bool = False  # int8 attention
     tiny: bool = False
 
     @property
@@ -34,14 +37,14 @@ class Workload:
     @property
     def _variations(self) -> list[str]:
         loras = f"{self.loras} LoRA{'s' * (self.loras > 1)}"
-        named = {f"batch {self.batch}": self.batch > 1, self.weights: self.weights}
+        named = {f"batch {self.batch}": self.batch > 1, self.weights: self.weights, "int8 attention": self.sage}
         return [name for name, is_on in (named | {"ControlNet": self.controlnet, loras: self.loras}).items() if is_on]
 
     @property
     def has_peer(self) -> bool:
-        """Whether stable-diffusion.cpp is timed too. It is given only the plain models, at full size."""
+        """Whether stable-diffusion.cpp is timed too. It is given full-size models without ControlNets or LoRAs."""
         known = self.architecture in ("sd15", "sdxl", "flux") and self.task in ("sample", "decode")
-        return known and not (self.tiny or self._variations)
+        return known and self.batch == 1 and not (self.tiny or self.controlnet or self.loras)
 
     def output(self, folder: Path, side: str) -> Path:
         """Where a side's result is kept. A reference's also serves later runs."""
@@ -66,6 +69,8 @@ WORKLOADS = {
         Workload("zimage", "zimage", 1024, 1024, tokens=64),
         Workload("krea2", "krea2", 1024, 1024, tokens=64),
         Workload("wan", "wan", 832, 480, frames=33, tokens=512),
+        Workload("wan14b", "wan-14b", 832, 480, frames=33, tokens=512, steps=3),
+        Workload("qwen-image", "qwen-image", 1024, 1024, tokens=64, steps=3),
         Workload("wan-vae", "wan", 832, 480, frames=33, steps=1, task="decode"),
         Workload("clip", "sdxl", 0, 0, steps=10, task="encode"),
         Workload("t5", "flux", 0, 0, tokens=256, steps=3, task="encode"),

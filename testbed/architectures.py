@@ -1,6 +1,6 @@
 """Real architectures, as ComfyUI configures them, at full size and shrunk for tests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -230,3 +230,7 @@ ARCHITECTURES = {
         text_width=4096,
     ),
 }
+ARCHITECTURES["wan-14b"] = replace(
+    ARCHITECTURES["wan"],
+    config=ARCHITECTURES["wan"].config | {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40},
+)

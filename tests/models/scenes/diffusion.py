@@ -16,9 +16,9 @@ from comfy.k_diffusion.sampling import BrownianTreeNoiseSampler
 from comfy.ldm.flux.layers import timestep_embedding
 from comfy.patcher_extension import WrappersMP
 
-from benchmarks import formats, tasks
+from benchmarks import tasks
 from models.scenes import noise, picture
-from testbed import seeded
+from testbed import low_bit_models, seeded
 from testbed.architectures import ARCHITECTURES
 
 # Chroma takes sines of up to 343,000, where one unit in the last place of a frequency moves the model's result by 5e-4.
@@ -124,7 +124,11 @@ def _call_twice(apply_model, call):
 
 def streamed(architecture):
     """With nearly all weights left in RAM."""
-    model = formats.diffusion_model(architecture, "fp8", tiny=True) if architecture == "flux" else _model(architecture)
+    model = (
+        low_bit_models.diffusion_model(architecture, "fp8", tiny=True)
+        if architecture == "flux"
+        else _model(architecture)
+    )
     with mock.patch.object(management, "vram_state", management.VRAMState.NO_VRAM):
         results = _sample(model, _latent(model), _prompts(architecture), steps=5, cfg=1.0)
     assert sum(weight.is_cpu for weight in model.model.parameters()) > 20
