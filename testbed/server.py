@@ -211,7 +211,8 @@ class Outcome:
     def ran_on_gpu(self) -> bool:
         """Whether all of it did, at the first attempt."""
         calls = self.calls
-        return bool(calls["gpu"]) and not calls["cpu"] and "the whole prompt" not in calls["recomputed"]
+        recovered = any(key.startswith("node ") for key in calls["recomputed"])
+        return bool(calls["gpu"]) and not calls["cpu"] and not recovered
 
     def file(self, node: str) -> bytes:
         [files] = self.history["outputs"][node].values()

@@ -4,13 +4,14 @@ import functools
 import json
 import os
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from safetensors.torch import load_file
 
-from e2e.prompts import short_prompt
-from testbed.seeded import write_checkpoints
+from e2e import trees
+from e2e.prompts import FAULT_NODES, PACK_NODES, short_prompt
+from testbed.seeded import save, write_checkpoints
 from testbed.server import Server
 
 
@@ -69,9 +70,34 @@ def stock(stock_server):
 @pytest.fixture(scope="session")
 def server(start_lasting_server):
     """A card of 2 GiB in fp16, with ComfyUI's pages and the nodes that inject faults."""
-    nodes = [Path(__file__).with_name("fault_nodes.py")]
+    nodes = [FAULT_NODES, PACK_NODES]
     limit = {"VKRT_MEMORY_LIMIT": "2G"}
     return start_lasting_server("--fp16-unet", "--fp16-vae", nodes=nodes, environment=limit, front_end=True)
+
+
+@pytest.fixture(scope="session")
+def changed_server(start_lasting_server, tmp_path_factory):
+    """In fp32 and without a cache, on a ComfyUI with all of `trees.CHANGES`."""
+    tree = trees.copy_of_comfyui(tmp_path_factory.mktemp("changed"))
+    for change in trees.CHANGES:
+        trees.rewrite(tree, *change)
+    return start_lasting_server("--comfyui", str(tree), "--force-fp32", "--cache-none", nodes=[PACK_NODES])
+
+
+@pytest.fixture(scope="session")
+def scaled(models):
+    """Writes the checkpoint, or its part under `prefix`, with the tensors multiplied whose names end so."""
+
+    def write(folder, name, factors, prefix=""):
+        if not (path := models / folder / name).exists():
+            whole = load_file(models / "checkpoints" / "sd15.safetensors")
+            part = {key.removeprefix(prefix): value for key, value in whole.items() if key.startswith(prefix)}
+            for ending, factor in factors.items():
+                part |= {key: value.float() * factor for key, value in part.items() if key.endswith(ending)}
+            save(part, path)
+        return name
+
+    return write
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ from vk_runtime.driver.memory import Pool
 from vk_runtime.driver.queue import Queue
 from vk_runtime.driver.transfer import Transfers
 
-hoard, litter = [], []
+hoard, litter, cancelled = [], [], []
 [recovery] = [found for found in gc.get_objects() if type(found) is Recovery]
 
 
@@ -111,6 +111,28 @@ def cancel_at_upload(number):
         if next(count) == number:
             management.interrupt_current_processing()
         return original(*args)
+
+
+def cancel_in_mid_kernel(kind):
+    """Presses Cancel in the first launch of that kind that takes several dispatches."""
+    cancelled.clear()
+
+    @replace(Queue, "_record")
+    def record(original, queue, launch):
+        original(queue, launch)
+        if launch.step.kind == kind and launch.next_group < launch.step.groups and not cancelled:
+            cancelled.append(launch)
+            management.interrupt_current_processing()
+
+
+def share_of_cancelled_kernel():
+    torch.vk.synchronize()
+    launch = cancelled.pop()
+    return launch.next_group / launch.step.groups
+
+
+def shrink_ram(gibibytes):
+    mock.patch("comfyui_vulkan.patches.workload._ram", return_value=gibibytes << 30).start()
 
 
 def unplug():

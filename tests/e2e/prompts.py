@@ -1,9 +1,11 @@
 """Workflows that cost a software driver a second or so."""
 
 import itertools
+from pathlib import Path
 
 from testbed.server import node, text_to_image
 
+FAULT_NODES, PACK_NODES = (Path(__file__).with_name(f"{name}_nodes.py") for name in ("fault", "pack"))
 MEBIBYTE = 1 << 20
 _serial = itertools.count()
 

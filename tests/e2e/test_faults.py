@@ -5,25 +5,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from e2e import bad_driver
 from e2e.prompts import MEBIBYTE, held_vram, short_prompt, unload
 from testbed.server import node, psnr
-
-
-@pytest.fixture
-def altered(models):
-    """Writes a part of the checkpoint as a file of its own, with one layer multiplied."""
-
-    def write(folder, name, prefix, layer, factor):
-        tensors = load_file(models / "checkpoints" / "sd15.safetensors")
-        part = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
-        part[layer] = (part[layer].float() * factor).half()
-        save_file(part, models / folder / name)
-        return name
-
-    return write
 
 
 def test_miscompiled_kernels_are_found_at_start_up(start_server, healthy):
@@ -39,8 +24,8 @@ def test_miscompiled_kernels_are_found_at_start_up(start_server, healthy):
     assert any("switched off" in reason for reason in outcome.calls["cpu"])
 
 
-def test_sampling_that_overflows_is_computed_again(server, healthy, altered):
-    name = altered("diffusion_models", "loud.safetensors", "model.diffusion_model.", "input_blocks.0.0.weight", 6e4)
+def test_sampling_that_overflows_is_computed_again(server, healthy, scaled):
+    name = scaled("diffusion_models", "loud.safetensors", {"input_blocks.0.0.weight": 6e4}, "model.diffusion_model.")
     loud = {"unet": node("UNETLoader", unet_name=name, weight_dtype="default")}
     widened = {"wide": node("ModelComputeDtype", model=["unet", 0], dtype="fp32")}
     expected = server.run(short_prompt(model=["wide", 0], steps=2, sampler_name="euler_ancestral") | loud | widened)
@@ -68,9 +53,9 @@ def test_control_net_that_overflows_is_computed_again(server, healthy):
 
 
 @pytest.mark.parametrize("decoder", ["VAEDecode", "VAEDecodeTiled"])
-def test_vae_that_overflows_is_computed_again(server, healthy, altered, decoder):
+def test_vae_that_overflows_is_computed_again(server, healthy, scaled, decoder):
     # The picture hardly changes: the seeded latent already dwarfs what the blocks add, and the last norm rescales.
-    name = altered("vae", f"{decoder}.safetensors", "first_stage_model.", "decoder.conv_in.weight", 4096)
+    name = scaled("vae", f"{decoder}.safetensors", {"decoder.conv_in.weight": 4096}, "first_stage_model.")
     tiles = {"tile_size": 64, "overlap": 0, "temporal_size": 8, "temporal_overlap": 4} if "Tiled" in decoder else {}
     decode = node(decoder, samples=["sampler", 0], vae=["vae", 0], **tiles)
     outcome = server.run(short_prompt() | {"vae": node("VAELoader", vae_name=name), "decode": decode})
@@ -79,13 +64,13 @@ def test_vae_that_overflows_is_computed_again(server, healthy, altered, decoder)
 
 
 @pytest.mark.parametrize("part", ["diffusion model", "VAE"])
-def test_damaged_model_is_named(server, healthy, altered, part):
+def test_damaged_model_is_named(server, healthy, scaled, part):
     if part == "VAE":
-        name = altered("vae", "damaged.safetensors", "first_stage_model.", "decoder.conv_in.weight", torch.nan)
+        name = scaled("vae", "damaged.safetensors", {"decoder.conv_in.weight": torch.nan}, "first_stage_model.")
         damaged = short_prompt() | {"vae": node("VAELoader", vae_name=name)}
         damaged["decode"]["inputs"]["vae"] = ["vae", 0]
     else:
-        name = altered("diffusion_models", "damaged.safetensors", "model.diffusion_model.", "out.2.weight", torch.nan)
+        name = scaled("diffusion_models", "damaged.safetensors", {"out.2.weight": torch.nan}, "model.diffusion_model.")
         damaged = short_prompt(model=["unet", 0]) | {"unet": node("UNETLoader", unet_name=name, weight_dtype="default")}
     outcome = server.run(damaged, check=False)
     assert f"The {part} " in outcome.error
@@ -141,8 +126,8 @@ def test_lack_of_host_memory_leaves_vram_alone(server, healthy, inject, times, r
     server.run(short_prompt())
     inject("exhaust_host_memory", times=times)
     outcome = server.run(short_prompt())
-    assert f"Memory ran out (injected). Running the prompt again {remedy}" in outcome.log
-    assert outcome.calls["recomputed"] == {"the whole prompt": times}
+    assert f"Memory ran out (injected). Running KSampler #sampler again {remedy}" in outcome.log
+    assert outcome.calls["recomputed"] == {"node KSampler #sampler": times}
     assert psnr(outcome.tensor("pixels"), healthy) > 40
 
     after = server.run(short_prompt())
@@ -165,7 +150,7 @@ def test_lost_device_keeps_the_prompt_and_the_queue(server, healthy, inject):
         outcome = server.outcome(prompt_id, log_from)
         assert outcome.error is None
         np.testing.assert_array_equal(outcome.tensor("pixels"), healthy)
-    assert outcome.log.count("The GPU was lost (injected). Running the prompt again on a fresh device") == 1
+    assert outcome.log.count("The GPU was lost (injected). Running KSampler #sampler again on a fresh device") == 1
     assert outcome.calls["gpu"]["convolution"]
 
 
@@ -174,7 +159,7 @@ def test_device_lost_in_a_replayed_step(server, healthy, inject):
     assert expected.calls["replayed"]
     inject("lose_device_in_a_replay")
     outcome = server.run(short_prompt(steps=5))
-    assert outcome.calls["recomputed"] == {"the whole prompt": 1}
+    assert outcome.calls["recomputed"] == {"node KSampler #sampler": 1}
     np.testing.assert_array_equal(outcome.tensor("pixels"), expected.tensor("pixels"))
 
 
@@ -182,7 +167,8 @@ def test_device_lost_twice_gives_one_prompt_to_the_cpu(server, healthy, inject):
     inject("lose_device", times=2)
     outcome = server.run(short_prompt())
     assert "again on the CPU" in outcome.log
-    assert outcome.calls["recomputed"] == {"the whole prompt": 2}
+    assert sum(outcome.calls["recomputed"].values()) == 2
+    assert server.get("/vulkan/status")["last_prompt"]["on_cpu"] == "The GPU was lost"
     assert psnr(outcome.tensor("pixels"), healthy) > 40
 
     after = server.run(short_prompt())

@@ -1,18 +1,18 @@
 """The command itself: folders, a machine without a GPU, and other versions of ComfyUI."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
-from e2e.prompts import short_prompt
-from testbed.server import text_to_image
-
-COMFYUI = Path(os.environ["COMFYUI_PATH"])
+from e2e.prompts import PACK_NODES, short_prompt
+from e2e.trees import copy_of_comfyui
+from lowbit.files import write_gguf
+from testbed.server import node, text_to_image
 
 
 def launch(*flags, **environment):
@@ -20,25 +20,43 @@ def launch(*flags, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
 
 
-@pytest.fixture
-def checkout(tmp_path):
-    """A writable copy of ComfyUI."""
-    unneeded = shutil.ignore_patterns("__pycache__", "blueprints", "tests*", "comfy_api_nodes")
-    return shutil.copytree(COMFYUI, tmp_path / "ComfyUI", ignore=unneeded, copy_function=shutil.copyfile)
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A writable ComfyUI, and the files that it has."""
+    tree = copy_of_comfyui(tmp_path_factory.mktemp("checkout"))
+    return tree, set(tree.rglob("*"))
 
 
-def test_no_gpu_and_a_data_folder(start_server, checkout):
-    before = set(checkout.rglob("*"))
+@pytest.fixture(scope="module")
+def cpu_server(start_server, checkout):
     environment = {"VK_DRIVER_FILES": "/nonexistent", "PYTHONDONTWRITEBYTECODE": ""}
-    server = start_server("--comfyui", str(checkout), vulkan="auto", environment=environment)
+    return start_server("--comfyui", str(checkout[0]), vulkan="auto", environment=environment, nodes=[PACK_NODES])
+
+
+def test_no_gpu_and_a_data_folder(cpu_server, checkout):
+    server, (tree, before) = cpu_server, checkout
     assert server.run(short_prompt()).picture().std() > 0.1
     assert "[comfyui-vulkan] running on the CPU: " in server.log
     assert "driver" in server.get("/vulkan/status")["report"]["problem"]
     assert any(name.startswith("ModelUtils") for name in server.get("/object_info"))
 
-    assert set(checkout.rglob("*")) == before
+    assert set(tree.rglob("*")) == before
     for path in ("user/comfyui.db", "output/picture_00001_.png", "models/loras", "models/diffusion_models", "input"):
         assert (server.data / path).exists()
+
+
+def test_gguf_overwritten_on_the_cpu(cpu_server, models):
+    path = models / "diffusion_models" / "overwritten.gguf"
+    weights = load_file(models / "checkpoints" / "sd15.safetensors")
+    unet = {key.removeprefix("model.diffusion_model."): value for key, value in weights.items() if "diffusion_m" in key}
+    write_gguf(path, unet, ["Q8_0"], "sd1")
+    nodes = {
+        "unet": node("VulkanGGUFDiffusionModelLoader", unet_name=path.name),
+        "cp": node("Overwrites", model=["unet", 0], path=str(path), source="", when="in the sampler"),
+    }
+    outcome = cpu_server.run(short_prompt(model=["cp", 0]) | nodes, check=False)
+    assert "overwritten.gguf was overwritten" in outcome.error
+    assert not outcome.history["outputs"]
 
 
 @pytest.mark.parametrize(

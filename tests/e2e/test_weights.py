@@ -57,6 +57,37 @@ def test_file_overwritten_while_its_model_is_loaded(server, healthy, own_checkpo
     np.testing.assert_array_equal(outcome.tensor("pixels"), healthy)
 
 
+@pytest.mark.parametrize("when", ["between nodes", "in the sampler"])
+@pytest.mark.parametrize("emptied", [False, True])
+def test_file_overwritten_during_a_prompt(server, healthy, own_checkpoint, models, scaled, when, emptied):
+    other = models / "checkpoints" / scaled("checkpoints", "queries.safetensors", {"to_q.weight": 3})
+    cp = node(
+        "Overwrites", model=["loader", 0], path=str(own_checkpoint), source="" if emptied else str(other), when=when
+    )
+    outcome = server.run(short_prompt(own_checkpoint.name, model=["cp", 0]) | {"cp": cp}, check=False)
+    assert f"{own_checkpoint.name} was overwritten" in outcome.error
+    assert not outcome.history["outputs"]
+
+    shutil.copyfile(models / "checkpoints" / "sd15.safetensors", own_checkpoint)
+    np.testing.assert_array_equal(server.run(short_prompt(own_checkpoint.name)).tensor("pixels"), healthy)
+
+
+def test_change_to_a_file_of_an_earlier_prompt_spares_this_one(server, healthy, own_checkpoint):
+    server.run(short_prompt(own_checkpoint.name))
+    cp = node("Overwrites", model=["loader", 0], path=str(own_checkpoint), source="", when="in the sampler")
+    np.testing.assert_array_equal(server.run(short_prompt(model=["cp", 0]) | {"cp": cp}).tensor("pixels"), healthy)
+
+
+def test_model_that_a_pack_keeps_is_not_used_after_its_file_has_changed(server, healthy, own_checkpoint, models):
+    kept = {"kept": node("KeepsModel", name=own_checkpoint.stem)}
+    server.run(short_prompt(model=["kept", 0]) | kept)
+    unload(server)
+    shutil.copyfile(models / "checkpoints" / "sd15.safetensors", own_checkpoint)
+    outcome = server.run(short_prompt(model=["kept", 0]) | kept, check=False)
+    assert "a node pack still uses what it had loaded from it" in outcome.error
+    np.testing.assert_array_equal(server.run(short_prompt()).tensor("pixels"), healthy)
+
+
 def test_freed_ram_goes_back_to_the_system(server, inject):
     server.run(short_prompt())
     inject("litter_the_heap")

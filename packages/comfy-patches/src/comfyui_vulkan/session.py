@@ -1,6 +1,7 @@
 """What one run of ComfyUI was asked for, and what it got."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -27,8 +28,10 @@ class Session:
     guards: WeakSet[Guard] = field(default_factory=WeakSet)
     recomputed: Counter[str] = field(default_factory=Counter)  # during the current prompt, by what was computed again
     not_replayed: dict[str, str] = field(default_factory=dict)  # likewise: the reason, by network
+    on_cpu: str | None = None  # likewise: what sent it to the CPU
     node_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # likewise
     last_prompt: dict[str, Any] = field(default_factory=dict)
+    check_files: Callable[[], None] = lambda: None  # raises if a file of the running prompt has changed
     _why_cpu: str | None = None
 
     @cached_property

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from comfyui_vulkan.log import log
 from comfyui_vulkan.lowbit.gguf_tensor import FileTensor
-from comfyui_vulkan.patches.weights import mark_as_mapped
+from comfyui_vulkan.mapped_files import mark_as_mapped
 from qlinear_op import FORMATS
 from qlinear_op.gguf_header import Entry, Header
 

@@ -6,15 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from comfyui_vulkan.log import log
 from comfyui_vulkan.patching import Editor
+from comfyui_vulkan.promotion import Promotion
 from comfyui_vulkan.session import Session
+from vk_runtime import VulkanError
 
 # Reading a step's result drains the GPU's queue, which costs a millisecond or two.
 SECONDS_BETWEEN_CHECKS = 1.0
+
+_widened: WeakKeyDictionary[Any, torch.dtype] = WeakKeyDictionary()  # by model
 
 
 class NotFinite(ArithmeticError):
@@ -23,7 +28,7 @@ class NotFinite(ArithmeticError):
 
 def guard_sampling(samplers: ModuleType, edit: Editor) -> None:
     """A latent never recovers from inf or NaN, so not every step needs checking. Sampling restarts from its seed."""
-    edit.expect(samplers, "CFGGuider")
+    session = edit.session
     edit.expect(samplers.comfy.model_patcher.ModelPatcher, "set_model_compute_dtype", "get_model_object")
 
     @edit.wrap(samplers.CFGGuider)
@@ -34,18 +39,27 @@ def guard_sampling(samplers: ModuleType, edit: Editor) -> None:
         latent_image: Any,
         sampler: Any,
         sigmas: torch.Tensor,
-        denoise_mask: Any = None,
-        callback: Callable[..., Any] | None = None,
+        denoise_mask: Any,
+        callback: Callable[..., Any] | None,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
         random_state = torch.get_rng_state()
 
-        def run() -> Any:
+        def attempt() -> Any:
             torch.set_rng_state(random_state)
-            return original(
-                self, noise, latent_image, sampler, sigmas, denoise_mask, _checking(callback), *args, **kwargs
-            )
+            checking = _checking(callback, session)
+            return original(self, noise, latent_image, sampler, sigmas, denoise_mask, checking, *args, **kwargs)
+
+        def run() -> Any:
+            try:
+                return attempt()
+            except RuntimeError as error:
+                dtype = _widened.get(self.model_patcher.model)
+                if dtype is None or isinstance(error, VulkanError | torch.OutOfMemoryError):
+                    raise
+            with Promotion(dtype):  # slow, so only for a model that cannot do without
+                return attempt()
 
         def widen() -> torch.dtype | None:
             patcher, widened = self.model_patcher, None
@@ -57,9 +71,11 @@ def guard_sampling(samplers: ModuleType, edit: Editor) -> None:
                     control.control_model_wrapped.set_model_compute_dtype(dtype)
             if (patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()) == torch.float16:
                 patcher.set_model_compute_dtype(widened := dtype)
+            if widened:
+                _widened[patcher.model] = widened
             return widened
 
-        return _finite_result(run, widen, latent_image, _describe("diffusion model", self.model_patcher), edit.session)
+        return _finite_result(run, widen, latent_image, _describe("diffusion model", self.model_patcher), session)
 
 
 def _control_nets(conditionings: dict[str, list[dict[str, Any]]]) -> Iterator[Any]:
@@ -74,6 +90,7 @@ def _control_nets(conditionings: dict[str, list[dict[str, Any]]]) -> Iterator[An
 
 def guard_vae(sd: ModuleType, edit: Editor) -> None:
     management = sd.model_management
+    edit.expect(sd.VAE, "throw_exception_if_invalid")
 
     def widen(vae: Any) -> torch.dtype | None:
         if vae.vae_dtype != torch.float16:
@@ -104,10 +121,12 @@ def _finite_result(
     while True:
         try:
             result = run()
-            if _is_finite(result):
-                return result
+            finite = _is_finite(result)
         except NotFinite:
-            pass
+            finite = False
+        session.check_files()
+        if finite:
+            return result
         if not _is_finite(source):
             raise NotFinite(f"The input of the {model} holds inf or NaN. The node before it is at fault.")
         dtype = widen()
@@ -125,24 +144,25 @@ def _wider(supported: Sequence[torch.dtype]) -> torch.dtype:
     return torch.bfloat16 if supported[0] == torch.bfloat16 else torch.float32
 
 
-def _checking(callback: Callable[..., Any] | None) -> Callable[..., Any]:
+def _checking(callback: Callable[..., Any] | None, session: Session) -> Callable[..., Any]:
     """Adds to a sampler's callback a check of the first step, and of later ones now and then."""
     due = 0.0
 
-    def check(step: int, denoised: Any, *args: Any) -> Any:
+    def check(step: int, denoised: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal due
         if time.monotonic() >= due:
+            session.check_files()
             if not _is_finite(denoised):
                 raise NotFinite
             due = time.monotonic() + SECONDS_BETWEEN_CHECKS
-        return callback(step, denoised, *args) if callback else None
+        return callback(step, denoised, *args, **kwargs) if callback else None
 
     return check
 
 
 def _is_finite(value: Any) -> bool:
-    parts = value.unbind() if value.is_nested else [value]
-    return all(part.sum(dtype=torch.float32).cpu().isfinite() for part in parts)
+    parts = value.unbind() if getattr(value, "is_nested", False) else [value]
+    return all(part.sum(dtype=torch.float32).cpu().isfinite() for part in parts if torch.is_tensor(part))
 
 
 def _describe(role: str, patcher: Any) -> str:

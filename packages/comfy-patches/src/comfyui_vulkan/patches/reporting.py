@@ -9,9 +9,12 @@ import torch
 
 import vk_runtime
 from comfyui_vulkan.log import log
+from comfyui_vulkan.patches.weights import return_freed_ram
 from comfyui_vulkan.patching import Editor
 from comfyui_vulkan.selection import distrust
 from comfyui_vulkan.session import Session
+
+_OUTCOMES = {"execution_interrupted": "cancelled", "execution_error": "failed"}
 
 
 def show_banner(management: ModuleType, edit: Editor) -> None:
@@ -48,19 +51,42 @@ def report_aside(session: Session) -> None:
 def log_each_prompt(execution: ModuleType, edit: Editor) -> None:
     session = edit.session
 
-    @edit.wrap(execution.PromptExecutor)
-    def execute(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    @edit.wrap(execution.PromptExecutor, "execute")
+    def execute_prompt(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         _take_statistics()
         session.recomputed.clear()
         session.not_replayed.clear()
         session.node_seconds.clear()
+        session.on_cpu = None
         start = time.perf_counter()
-        original(self, *args, **kwargs)
+        returned = original(self, *args, **kwargs)
         report_aside(session)
         calls = {**_take_statistics(), "recomputed": dict(session.recomputed)}
         calls["not_replayed"] = dict(session.not_replayed)
+        return_freed_ram()
         log.info("calls in this prompt: %s", json.dumps(calls))
-        session.last_prompt = {**calls, "seconds": time.perf_counter() - start, "nodes": dict(session.node_seconds)}
+        events = (message[0] for message in getattr(self, "status_messages", ()))
+        session.last_prompt = calls | {
+            "seconds": time.perf_counter() - start,
+            "nodes": dict(session.node_seconds),
+            "outcome": next((_OUTCOMES[event] for event in events if event in _OUTCOMES), "finished"),
+            "on_cpu": session.on_cpu,
+        }
+        return returned
+
+    with edit.optional():
+        edit.expect(execution.DynamicPrompt, "get_node")
+
+        @edit.wrap(execution, "execute")
+        async def execute_node(
+            original: Any, server: Any, dynprompt: Any, caches: Any, current_item: str, *args: Any, **kwargs: Any
+        ) -> Any:
+            start = time.perf_counter()
+            try:
+                return await original(server, dynprompt, caches, current_item, *args, **kwargs)
+            finally:
+                node = f"{dynprompt.get_node(current_item)['class_type']} #{current_item}"
+                session.node_seconds[node] += time.perf_counter() - start
 
 
 def _take_statistics() -> dict[str, Any]:
@@ -69,14 +95,3 @@ def _take_statistics() -> dict[str, Any]:
         return vk_runtime.statistics.take()
     except vk_runtime.VulkanError:
         return vk_runtime.statistics.take()  # the queue is empty now
-
-
-def time_nodes(execution: ModuleType, edit: Editor) -> None:
-    @edit.wrap(execution)
-    async def execute(original: Any, server: Any, dynprompt: Any, caches: Any, current_item: str, *args: Any) -> Any:
-        start = time.perf_counter()
-        try:
-            return await original(server, dynprompt, caches, current_item, *args)
-        finally:
-            node = f"{dynprompt.get_node(current_item)['class_type']} #{current_item}"
-            edit.session.node_seconds[node] += time.perf_counter() - start

@@ -20,7 +20,9 @@ class _Layers(list[Any]):
 
     patched: Container[str] = ()
 
-    def sort(self, *, reverse: bool = False) -> None:  # type: ignore[override]
+    def sort(self, *, key: Any = None, reverse: bool = False) -> None:
+        if key or not all(map(_is_understood, self)):
+            return super().sort(key=key, reverse=reverse)
         total = sum(entry[-4] for entry in self)
 
         def claim(number: int) -> tuple[bool, bool, float]:
@@ -32,9 +34,16 @@ class _Layers(list[Any]):
         self[:] = [self[number] for number in sorted(range(len(self)), key=claim, reverse=reverse)]
 
 
+def _is_understood(entry: Any) -> bool:
+    match entry:
+        case (*_, int() | float(), str(), _, _):
+            return True
+    return False
+
+
 def spread_offloaded_layers(model_patcher: ModuleType, edit: Editor) -> None:
     @edit.wrap(model_patcher.ModelPatcher)
     def _load_list(original: Any, self: Any, *args: Any, **kwargs: Any) -> list[Any]:
         layers = _Layers(original(self, *args, **kwargs))
-        layers.patched = self.patches
+        layers.patched = getattr(self, "patches", ())
         return layers

@@ -13,6 +13,7 @@ from comfyui_vulkan.vulkan import vk
 
 def tile_when_vram_is_full(sd: ModuleType, edit: Editor) -> None:
     """ComfyUI tiles after an out-of-memory error, which the runtime would otherwise avoid by using host memory."""
+    edit.expect(sd.VAE, "throw_exception_if_invalid")
     for method in ("decode", "encode"):
 
         @edit.wrap(sd.VAE, method)

@@ -5,54 +5,18 @@ reads nothing back.
 """
 
 import ctypes
-import os
 import platform
 import threading
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from comfyui_vulkan.log import log
-from comfyui_vulkan.patches.recovery import forget_models
+from comfyui_vulkan.mapped_files import is_mapped, mark_as_mapped, notes
+from comfyui_vulkan.patches import overwriting
 from comfyui_vulkan.patching import Editor
 from comfyui_vulkan.vulkan import vk
-
-
-@dataclass(eq=False)
-class MappedFile:
-    """Lives as long as a tensor that is mapped from it."""
-
-    path: str
-    status: os.stat_result
-
-    def was_overwritten(self) -> bool:
-        """A file that was deleted, or replaced by another, lives on for those who have mapped it."""
-        try:
-            now = os.stat(self.path)
-        except OSError:
-            return False
-        then = self.status
-        return os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
-
-
-_files: WeakSet[MappedFile] = WeakSet()
-
-
-def mark_as_mapped(path: str, tensors: list[Tensor]) -> None:
-    """For loaders: says that these tensors are windows on a private mapping of the file."""
-    file = MappedFile(path, os.stat(path))
-    _files.add(file)
-    for tensor in tensors:
-        _notes(tensor)["mapped_file"] = file
-
-
-def _notes(tensor: Tensor) -> dict[str, Any]:
-    """Attributes of the storage behind a plain or a quantised tensor, which all its views share."""
-    return vars(_bits(tensor).untyped_storage())
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -61,33 +25,37 @@ def _bits(tensor: Tensor) -> Tensor:
 
 def note_mapped_files(utils: ModuleType, edit: Editor) -> None:
     @edit.wrap(utils)
-    def load_torch_file(original: Any, ckpt: str, *args: Any, **kwargs: Any) -> Any:
-        loaded = original(ckpt, *args, **kwargs)
-        if ckpt.lower().endswith((".safetensors", ".sft")):
-            tensors = (loaded[0] if isinstance(loaded, tuple) else loaded).values()
-            # A copy, as under --disable-mmap, has memory that PyTorch can resize.
-            mark_as_mapped(ckpt, [t for t in tensors if t.is_cpu and not t.untyped_storage().resizable()])
+    def load_torch_file(original: Any, ckpt: str) -> Any:
+        loaded = original(ckpt)
+        tensors = loaded[0] if isinstance(loaded, tuple) else loaded
+        watched = overwriting.NAME not in edit.session.aside  # if not, layers get copies, as in ComfyUI
+        if watched and isinstance(tensors, dict) and str(ckpt).lower().endswith((".safetensors", ".sft")):
+            mark_as_mapped(str(ckpt), list(filter(_is_window, tensors.values())))
         return loaded
 
 
+def _is_window(value: Any) -> bool:
+    """A copy, as under --disable-mmap, has memory that PyTorch can resize."""
+    return type(value) is Tensor and value.is_cpu and not value.untyped_storage().resizable()
+
+
 def load_without_copying(ops: ModuleType, edit: Editor) -> None:
-    edit.expect(ops, "disable_weight_init")
     for layer in vars(ops.disable_weight_init).values():
         if isinstance(layer, type) and issubclass(layer, torch.nn.Module):
 
             @edit.wrap(layer)
-            def _load_from_state_dict(original: Any, self: Any, state_dict: Any, prefix: str, *args: Any) -> None:
+            def _load_from_state_dict(original: Any, self: Any, state_dict: Any, prefix: str) -> Any:
                 for name, parameter in self.named_parameters(recurse=False):
                     if _claim(source := state_dict.get(prefix + name), parameter):
                         parameter.data = source  # PyTorch then skips the copy onto itself
-                original(self, state_dict, prefix, *args)
+                return original(self, state_dict, prefix)
 
 
 def _claim(source: Any, parameter: Tensor) -> bool:
     """Whether a file's tensor can stand in for a parameter. It does so only once, as either may be written to."""
-    if type(source) is not Tensor or "mapped_file" not in _notes(source) or source.data_ptr() % source.itemsize:
+    if type(source) is not Tensor or not is_mapped(source) or source.data_ptr() % source.itemsize:
         return False
-    claimed = _notes(source).setdefault("claimed", set())
+    claimed = notes(source).setdefault("claimed", set())
     if _layout(source) != _layout(parameter) or not parameter.is_cpu or source.data_ptr() in claimed:
         return False
     claimed.add(source.data_ptr())
@@ -100,19 +68,22 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 
 def start_in_the_file(management: ModuleType, edit: Editor) -> None:
     """ComfyUI would build a model on a roomy GPU at once, and its weights would not know where they came from."""
+    edit.expect(management, "unet_offload_device")
 
     @edit.wrap(management)
-    def unet_inital_load_device(original: Any, parameters: int, dtype: torch.dtype) -> torch.device:
+    def unet_inital_load_device(original: Any) -> torch.device:
         return management.unet_offload_device()
 
     @edit.wrap(management)
-    def text_encoder_initial_device(original: Any, load_device: Any, offload_device: Any, model_size: int = 0) -> Any:
+    def text_encoder_initial_device(original: Any, load_device: Any, offload_device: Any) -> Any:
         return offload_device
 
 
 def evict_without_reading_back(model_patcher: ModuleType, edit: Editor) -> None:
     """Also lets Cancel stop an upload, which from a hard disk takes minutes."""
     management = model_patcher.comfy.model_management
+    edit.expect(management, "throw_exception_if_processing_interrupted", "InterruptProcessingException")
+    edit.expect(model_patcher.ModelPatcher, "detach")
     cancellable = threading.local()
 
     @edit.wrap(torch.nn.Module)
@@ -137,13 +108,13 @@ def evict_without_reading_back(model_patcher: ModuleType, edit: Editor) -> None:
 
 def _move(tensor: Tensor, device: torch.device) -> Tensor:
     route = tensor.device.type, device.type
-    if route == ("vk", "cpu") and (origin := _notes(tensor).get("origin")):
+    if route == ("vk", "cpu") and (origin := notes(tensor).get("origin")):
         source, state = origin
         if state == _state(tensor):
             return source.detach()
     moved = tensor.to(device)
-    if route == ("cpu", "vk") and tensor.layout is torch.strided and tensor.numel() and "mapped_file" in _notes(tensor):
-        _notes(moved)["origin"] = tensor.detach(), _state(moved)
+    if route == ("cpu", "vk") and tensor.layout is torch.strided and tensor.numel() and is_mapped(tensor):
+        notes(moved)["origin"] = tensor.detach(), _state(moved)
     return moved
 
 
@@ -152,28 +123,10 @@ def _state(tensor: Tensor) -> tuple[Any, ...]:
     return vk.write_count(_bits(tensor)), _bits(tensor).storage_offset(), *_layout(tensor)
 
 
-def drop_overwritten_files(execution: ModuleType, edit: Editor) -> None:
-    """A mapping shows a file's new contents, which would mix with the old ones on the GPU."""
-
-    @edit.wrap(execution.PromptExecutor)
-    def execute(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        if changed := [file for file in list(_files) if file.was_overwritten()]:
-            log.info("%s has changed on disk, so the models are loaded again.", changed[0].path)
-            _files.difference_update(changed)
-            forget_models(execution, self)
-        original(self, *args, **kwargs)
-
-
-def return_freed_ram(execution: ModuleType, edit: Editor) -> None:
+def return_freed_ram() -> None:
     """The parameters that a file's tensors replace leave gigabytes of holes in glibc's heap.
 
     Pictures pass through one hole after another, and each stays resident until glibc is told to let it go.
     """
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-
-    @edit.wrap(execution.PromptExecutor)
-    def execute(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        libc.malloc_trim(ctypes.c_size_t(0))
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
