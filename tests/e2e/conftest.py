@@ -45,7 +45,7 @@ def _servers(tmp_path_factory, shared_folder, models):
             data = tmp_path_factory.mktemp("data")
             (data / "python").mkdir()
             (data / "python" / "bytecode").symlink_to(bytecode)
-            environment = {"VKRT_STRICT": "1", **(environment or {})}
+            environment = {"VKRT_STRICT": "1", "COMFYUI_VULKAN_REPLAY": "always", **(environment or {})}
             return stack.enter_context(Server(data, *flags, models=models, environment=environment, **settings))
 
         yield start

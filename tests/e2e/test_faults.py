@@ -157,6 +157,7 @@ def test_lost_device_keeps_the_prompt_and_the_queue(server, healthy, inject):
 def test_device_lost_in_a_replayed_step(server, healthy, inject):
     expected = server.run(short_prompt(steps=5))
     assert expected.calls["replayed"]
+    assert not expected.calls["not_replayed"]
     inject("lose_device_in_a_replay")
     outcome = server.run(short_prompt(steps=5))
     assert outcome.calls["recomputed"] == {"node KSampler #sampler": 1}

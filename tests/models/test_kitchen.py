@@ -6,7 +6,7 @@ import torch
 from comfy_kitchen.backends import eager
 
 import vk_runtime
-from comfyui_vulkan.kitchen import backend
+from comfyui_vulkan import kitchen
 from runtime.checks import assert_close, laid_out, on_device, seeded
 
 HEADS, TOKENS, LENGTH = 3, 37, 128
@@ -14,7 +14,7 @@ HEADS, TOKENS, LENGTH = 3, 37, 128
 
 @pytest.fixture(scope="module", autouse=True)
 def _registered(device):
-    backend.register()
+    kitchen.register()
 
 
 def compare(name, *args, launches, noise=4e-6, **kwargs):
@@ -90,3 +90,9 @@ def test_cpu_tensors_stay_with_the_eager_backend():
 def test_adaptive_norms_are_one_launch(name):
     scale, shift = seeded(2, 1, 512, dtype=torch.bfloat16).chunk(2, dim=-1)
     compare(name, seeded(2, TOKENS, 256, dtype=torch.bfloat16) + 3, scale, shift, launches={"norm": 1})
+
+
+def test_unknown_argument_goes_to_the_eager_backend(monkeypatch):
+    monkeypatch.setattr(eager, "apply_rope1", lambda x, freqs_cis, gain: gain)
+    ours = comfy_kitchen.registry.get_implementation("apply_rope1", kitchen.NAME)
+    assert ours(x=torch.ones(1, 1, 4, 8, device="vk"), freqs_cis=torch.ones(1, 1, 4, 4, 2, 2, device="vk"), gain=3) == 3

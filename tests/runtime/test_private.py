@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch.utils.dlpack import to_dlpack
+from torch.utils.flop_counter import FlopCounterMode
 
 import vk_runtime
 from vk_runtime.backend import private
@@ -76,3 +77,10 @@ def test_make_scriptable():
 def test_inductor_is_the_default_backend():
     assert private.Inductor.compiler_name == "inductor"
     assert private.Inductor.__name__ in inspect.getsource(torch.compile)
+
+
+def test_modes_are_active():
+    assert not private.modes_are_active()
+    for mode in (torch.overrides.BaseTorchFunctionMode(), FlopCounterMode(display=False)):
+        with mode:
+            assert private.modes_are_active()

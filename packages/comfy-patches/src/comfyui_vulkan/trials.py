@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import qlinear_op
-from comfyui_vulkan.kitchen.planners import Rope
 from qlinear_op import Packed
-from vk_runtime.backend.planning import planned
+from vk_runtime.fused import Rope
 
 ALL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
@@ -99,7 +98,7 @@ def _by_awq(x: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> torch
     return qlinear_op.linear(x, Packed(data.to(x.device), "awq", rows, depth, None, scales, zeros))
 
 
-_fused_rope = planned(Rope(halves=False, in_place=False).one)
+_fused_rope = Rope(halves=False, in_place=False).one
 
 
 def _rope(x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,6 @@ PATCHES = [
     Patch("startup:add_model_tools", "nodes", on_cpu=True),
     Patch("startup:shorten_collections", "nodes"),
     Patch("startup:list_example_workflows", "app.custom_node_manager", on_cpu=True),
-    Patch("cuda:disable_kitchen_backend", "comfy.quant_ops"),
     Patch("kitchen:add_backend", "comfy.quant_ops"),
     Patch("device:use_vulkan", "comfy.model_management", required=True),
     Patch("cuda:redirect_calls", "comfy.model_management"),

@@ -8,12 +8,6 @@ import torch
 from comfyui_vulkan.patching import Editor
 
 
-def disable_kitchen_backend(quant_ops: ModuleType, edit: Editor) -> None:
-    if kitchen := getattr(quant_ops, "ck", None):
-        kitchen.registry.disable("cuda")
-        kitchen.registry.disable("triton")
-
-
 def redirect_calls(management: ModuleType, edit: Editor) -> None:
     """Housekeeping calls reach our device. Anything that would start CUDA explains itself."""
 

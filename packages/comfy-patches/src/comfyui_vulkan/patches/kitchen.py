@@ -2,13 +2,13 @@
 
 from types import ModuleType
 
-from comfyui_vulkan.patching import Editor, Misfit
+from comfyui_vulkan.patching import Editor
 
 
 def add_backend(quant_ops: ModuleType, edit: Editor) -> None:
-    edit.expect(quant_ops, "ck")
-    try:
-        from comfyui_vulkan.kitchen import backend
-    except ImportError as error:
-        raise Misfit(f"its comfy-kitchen differs: {error}") from None
-    backend.register()
+    for backend in ("cuda", "triton"):  # even where they would work
+        quant_ops.ck.registry.disable(backend)
+
+    from comfyui_vulkan import kitchen  # fails if comfy-kitchen has changed
+
+    kitchen.register()

@@ -7,20 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from comfyui_vulkan.kitchen import decoding
-from comfyui_vulkan.kitchen.channels import channel_norm
-from comfyui_vulkan.kitchen.transformer import geglu, joined_attention
+from comfyui_vulkan.decoding import Decoding
 from comfyui_vulkan.patching import Editor
-from vk_runtime.kernels.core.view import Unsupported
+from vk_runtime.fused import Unsupported, can_fuse, channel_norm, geglu, joined_attention
 
 _IGNORED = frozenset({"attn_precision", "transformer_options", "_inside_attn_wrapper"})  # by attention_pytorch
 _SHORTEST_VECTOR = 1e-12  # torch.nn.functional.normalize divides by no less
-
-
-def _can_fuse(x: Tensor) -> bool:
-    """Shortcuts go past PyTorch's dispatcher, and so past gradients, autocast and subclasses."""
-    past_nothing = type(x) is Tensor and not torch.is_grad_enabled() and not torch.is_autocast_enabled("vk")
-    return past_nothing and x.device.type == "vk"
 
 
 def attend_without_views(attention: ModuleType, edit: Editor) -> None:
@@ -33,7 +25,7 @@ def attend_without_views(attention: ModuleType, edit: Editor) -> None:
     @edit.restate(inside, "cell_contents")
     def attend(original: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any) -> Tensor:
         plain = not args and all(name in _IGNORED or value is None or value is False for name, value in kwargs.items())
-        if plain and _can_fuse(q):
+        if plain and can_fuse(q) and type(k) is type(v) is Tensor:
             with suppress(Unsupported):
                 return joined_attention(q, k, v, heads)
         return original(q, k, v, heads, *args, **kwargs)
@@ -43,25 +35,30 @@ def fuse_geglu(attention: ModuleType, edit: Editor) -> None:
 
     @edit.restate(attention.GEGLU)
     def forward(original: Any, self: Any, x: Tensor) -> Tensor:
-        if _can_fuse(x):
+        if not can_fuse(x):
+            return original(self, x)
+        if can_fuse(both := self.proj(x)):
             with suppress(Unsupported):
-                return geglu(self.proj(x))
-        return original(self, x)
+                return geglu(both)
+        values, gate = both.chunk(2, dim=-1)  # a node's hook on the layer must not see a second call
+        return values * torch.nn.functional.gelu(gate)
 
 
 def fuse_decoding(llama: ModuleType, edit: Editor) -> None:
     """For the Llama, Qwen 2 and 3, Mistral and Gemma 2 and 3 families."""
+    decoding, attention = Decoding(llama), llama.comfy.ldm.modules.attention
 
     def forward(
         original: Any,
         self: Any,
         x: Tensor,
-        attention_mask: Tensor | None = None,
-        freqs_cis: Any = None,
-        optimized_attention: Any = None,
-        past_key_value: Any = None,
+        attention_mask: Tensor | None,
+        freqs_cis: Any,
+        optimized_attention: Any,
+        past_key_value: Any,
     ) -> Any:
-        if past_key_value and attention_mask is None and x.shape[1] == 1 and _can_fuse(x):
+        one_token = isinstance(past_key_value, tuple) and past_key_value and x.shape[1] == 1
+        if one_token and attention_mask is None and optimized_attention is attention.attention_pytorch and can_fuse(x):
             llama.comfy.ops.run_every_op()  # notices Cancel
             tables, window = freqs_cis, None
             if getattr(self, "transformer_type", None) == "gemma3":
@@ -71,9 +68,7 @@ def fuse_decoding(llama: ModuleType, edit: Editor) -> None:
                 return decoded
         return original(self, x, attention_mask, freqs_cis, optimized_attention, past_key_value)
 
-    ops = llama.comfy.ops.disable_weight_init
-    layers = (llama.Attention, llama.MLP, llama.RMSNorm, ops.Linear, torch.nn.Linear)
-    callees = [*((layer, "forward") for layer in layers), (llama.comfy.ldm.modules.attention, "attention_pytorch")]
+    callees = [*decoding.callees, (attention, "attention_pytorch")]
     edit.restate(llama.TransformerBlock, also=callees)(forward)
     edit.restate(llama.TransformerBlockGemma2, also=callees)(forward)
 
@@ -83,7 +78,7 @@ def keep_krea_norms_narrow(krea: ModuleType, edit: Editor) -> None:
 
     @edit.restate(krea.RMSNorm)
     def forward(original: Any, self: Any, x: Tensor) -> Tensor:
-        if not _can_fuse(x):
+        if not can_fuse(x):
             return original(self, x)
         gain = self.scale.to(x.device, torch.float32) + 1.0
         return torch.nn.functional.rms_norm(x, x.shape[-1:], gain, self.eps)
@@ -94,7 +89,7 @@ def fuse_wan_vae_norms(vae: ModuleType, edit: Editor) -> None:
 
     @edit.restate(vae.RMS_norm)
     def forward(original: Any, self: Any, x: Tensor) -> Tensor:
-        if _can_fuse(x) and self.channel_first and self.bias is None:
+        if can_fuse(x) and self.channel_first and self.bias is None and self.scale == x.shape[1] ** 0.5:
             with suppress(Unsupported):
                 return channel_norm(x, self.gamma.to(x.device), _SHORTEST_VECTOR**2 / x.shape[1])
         return original(self, x)
@@ -104,7 +99,7 @@ def fuse_ltx_vae_norms(pixel_norm: ModuleType, edit: Editor) -> None:
 
     @edit.restate(pixel_norm.PixelNorm)
     def forward(original: Any, self: Any, x: Tensor) -> Tensor:
-        if _can_fuse(x) and self.dim == 1:
+        if can_fuse(x) and self.dim == 1:
             with suppress(Unsupported):
                 return channel_norm(x, None, self.eps)
         return original(self, x)

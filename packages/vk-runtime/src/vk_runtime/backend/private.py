@@ -63,6 +63,11 @@ def cpu_kernel(operator: Operator) -> Callable[..., Any]:
     return functools.partial(operator._handle.redispatch_boxed, _CPU_KEYS)
 
 
+def modes_are_active() -> bool:
+    """Whether a TorchFunctionMode or a TorchDispatchMode has been entered on this thread."""
+    return torch._C._is_torch_function_mode_enabled() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def make_scriptable(function: Callable[..., Any], name: str) -> None:
     """TorchScript knows its built-in functions by identity, so it must be told of one that stands in for another."""
     torch.jit._builtins._register_builtin(function, name)

@@ -1,13 +1,13 @@
 """Parts of a transformer block, each as one operator without the views around it."""
 
-from vk_runtime.backend.operators.attention import attention
-from vk_runtime.backend.operators.formulas import REAL
-from vk_runtime.backend.planning import planned
-from vk_runtime.kernels.core.expression import formula
-from vk_runtime.kernels.core.notation import compute
-from vk_runtime.kernels.core.plan import Plan
-from vk_runtime.kernels.core.storage import Arithmetic, require_floats
-from vk_runtime.kernels.core.view import Unsupported, View
+from ..backend.operators.attention import attention
+from ..backend.operators.formulas import REAL
+from ..backend.planning import planned
+from ..kernels.core.expression import formula
+from ..kernels.core.notation import compute
+from ..kernels.core.plan import Plan
+from ..kernels.core.storage import Arithmetic, require_floats
+from ..kernels.core.view import Unsupported, View
 
 
 def split_heads(view: View, size: int) -> View:
