@@ -5,7 +5,7 @@ import math
 from ..core.expression import formula
 from ..core.plan import Plan
 from ..core.view import View
-from ..gemm import engines, int8
+from ..gemm import engines
 from ..gemm.engines import DOT4, INT8_MATRIX, Engine
 from ..gemm.loader import strided
 from ..gemm.quantize import quantize
@@ -23,7 +23,7 @@ def choose(plan: Plan, pv: Engine) -> Engine | None:
         return None
     if pv.matrix_cores and matrix_shape(plan.adapter, engine)[:2] != matrix_shape(plan.adapter, pv)[:2]:
         return None
-    return engine if int8.policy(plan) == "always" or engines.speed(plan, engine) > engines.speed(plan, pv) else None
+    return engine if engines.policy(plan) == "always" or engines.speed(plan, engine) > engines.speed(plan, pv) else None
 
 
 def quantized(plan: Plan, view: View, *, smoothed: bool) -> tuple[View, View]:

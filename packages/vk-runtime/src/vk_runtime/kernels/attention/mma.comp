@@ -1,4 +1,4 @@
-// Flash attention on matrix cores. Each subgroup keeps OWN_M fragments of queries in registers, and the workgroup walks
+// Flash attention on matrix cores. Each subgroup owns OWN_M fragments of queries, and the workgroup walks
 // the keys and values through shared memory, TILE_N at a time.
 //
 // A thread's elements lie in ROW_SLOTS rows, and SLOT_OF says which lie in the same. Vulkan does not say which other
@@ -28,6 +28,7 @@ k_Chunk k_chunks[(TILE_N * K_CHUNKS + THREADS - 1) / THREADS];
 FragmentA queries[OWN_M][QK_STEPS];
 float query_scales[OWN_M];
 FloatAccumulator scores[OWN_M][KEY_FRAGMENTS], outputs[OWN_M][V_FRAGMENTS];
+float descale[OWN_M][KEY_FRAGMENTS];  // what scores from int8 must still be multiplied by
 float row_max[OWN_M][ROW_SLOTS], row_sum[OWN_M][ROW_SLOTS];
 
 #define EACH_ELEMENT(e) UNROLLED(e, SLOT_OF.length())
@@ -41,6 +42,13 @@ FloatAccumulator load_coordinates() {
 
 uint first_row(uint i) { return (i * SUBGROUPS + gl_SubgroupID) * MMA_M; }
 
+// Each subgroup's i-th fragment passes through shared memory at this quad, or stays there.
+uint queries_start(uint i) { return first_row(SHARED_QUERIES * i) * K_PITCH; }
+
+void load_query_fragment(out FragmentA fragment, uint i, uint k) {
+    coopMatLoad(fragment, tiles, queries_start(i) + k * MMA_K / CHUNK, K_PITCH, ROW_MAJOR);
+}
+
 void load_queries() {
     const uint AT_ONCE = SUBGROUPS * MMA_M;
     UNROLLED(i, OWN_M) {
@@ -48,10 +56,10 @@ void load_queries() {
         EACH_CHUNK(load, AT_ONCE, K_CHUNKS,
             q_Row source = q_row(head, min(first_query + i * AT_ONCE + row, args.queries - 1));
             uvec4 words = OPERAND_WORDS(q, q_fetch(source, min(chunk * CHUNK, QK_SIZE - CHUNK)));
-            tiles[row * K_PITCH + chunk] = chunk * CHUNK < QK_SIZE ? words : uvec4(0))
+            tiles[(SHARED_QUERIES * i * AT_ONCE + row) * K_PITCH + chunk] = chunk * CHUNK < QK_SIZE ? words : uvec4(0))
+        if (SHARED_QUERIES == 1) continue;
         barrier();
-        uint start = first_row(0) * K_PITCH;
-        UNROLLED(k, QK_STEPS) coopMatLoad(queries[i][k], tiles, start + k * MMA_K / CHUNK, K_PITCH, ROW_MAJOR);
+        UNROLLED(k, QK_STEPS) load_query_fragment(queries[i][k], i, k);
         barrier();
     }
 }
@@ -65,7 +73,7 @@ void prefetch_keys(uint first_key) {
 void store_keys() {
     EACH_CHUNK(i, TILE_N, K_CHUNKS,
         bool in_range = QK_SIZE == K_CHUNKS * CHUNK || chunk * CHUNK < QK_SIZE;
-        tiles[row * K_PITCH + chunk] = in_range ? OPERAND_WORDS(k, k_chunks[i]) : uvec4(0))
+        tiles[K_START + row * K_PITCH + chunk] = in_range ? OPERAND_WORDS(k, k_chunks[i]) : uvec4(0))
 }
 
 v_Chunk fetch_value(uint key, uint chunk) {
@@ -102,19 +110,18 @@ void load_values(out FragmentV values, uint j, uint v) {
 #endif
 
 void multiply_qk(uint first_key) {
-    float key_scales[KEY_FRAGMENTS];
-    UNROLLED(j, KEY_FRAGMENTS) key_scales[j] = key_scale(first_key + j * MMA_N);
+    UNROLLED(i, OWN_M) UNROLLED(j, KEY_FRAGMENTS) descale[i][j] = query_scales[i] * key_scale(first_key + j * MMA_N);
     Accumulator sums[OWN_M][KEY_FRAGMENTS];
     UNROLLED(i, OWN_M) UNROLLED(j, KEY_FRAGMENTS) sums[i][j] = Accumulator(Sum(0));
-    UNROLLED(k, QK_STEPS) UNROLLED(j, KEY_FRAGMENTS) {
-        FragmentB keys;
-        coopMatLoad(keys, tiles, j * MMA_N * K_PITCH + k * MMA_K / CHUNK, K_PITCH, COLUMN_MAJOR);
-        UNROLLED(i, OWN_M) sums[i][j] = coopMatMulAdd(queries[i][k], keys, sums[i][j]);
+    UNROLLED(k, QK_STEPS) {
+        if (SHARED_QUERIES == 1) UNROLLED(i, OWN_M) load_query_fragment(queries[i][k], i, k);
+        UNROLLED(j, KEY_FRAGMENTS) {
+            FragmentB keys;
+            coopMatLoad(keys, tiles, K_START + j * MMA_N * K_PITCH + k * MMA_K / CHUNK, K_PITCH, COLUMN_MAJOR);
+            UNROLLED(i, OWN_M) sums[i][j] = coopMatMulAdd(queries[i][k], keys, sums[i][j]);
+        }
     }
-    UNROLLED(i, OWN_M) UNROLLED(j, KEY_FRAGMENTS) {
-        scores[i][j] = FloatAccumulator(sums[i][j]);
-        if (INT8 == 1) scores[i][j] = scores[i][j] * (query_scales[i] * key_scales[j]);
-    }
+    UNROLLED(i, OWN_M) UNROLLED(j, KEY_FRAGMENTS) scores[i][j] = FloatAccumulator(sums[i][j]);
 }
 
 void apply_mask(uint first_key) {
@@ -122,9 +129,10 @@ void apply_mask(uint first_key) {
     EACH_ELEMENT(e) {
         uint query = first_query + uint(place[e]) / MMA_N, key = first_key + uint(place[e]) % MMA_N;
         UNROLLED(i, OWN_M) UNROLLED(j, KEY_FRAGMENTS) {
-            scores[i][j][e] = masked(scores[i][j][e], query + first_row(i), key + j * MMA_N);
+            scores[i][j][e] = masked(scores[i][j][e] * descale[i][j], query + first_row(i), key + j * MMA_N);
         }
     }
+    UNROLLED(i, OWN_M) UNROLLED(j, KEY_FRAGMENTS) descale[i][j] = 1.0;
 }
 
 // Replaces each of a thread's values by the sum or the maximum over the threads that share its row. A row's result
@@ -154,7 +162,11 @@ void reduce_rows(inout float values[ROW_SLOTS], bool sum) {
 void update_row_max() {
     float raised[OWN_M][ROW_SLOTS] = row_max, excess = 0.0;
     UNROLLED(i, OWN_M) {
-        UNROLLED(j, KEY_FRAGMENTS) EACH_ELEMENT(e) raised[i][SLOT_OF[e]] = max(raised[i][SLOT_OF[e]], scores[i][j][e]);
+        UNROLLED(j, KEY_FRAGMENTS) UNROLLED(slot, ROW_SLOTS) {
+            float most = scores[i][j][FIRST_IN_SLOT[slot]];
+            EACH_ELEMENT(e) if (SLOT_OF[e] == slot && e != FIRST_IN_SLOT[slot]) most = max(most, scores[i][j][e]);
+            raised[i][slot] = max(raised[i][slot], most * descale[i][j]);
+        }
         UNROLLED(slot, ROW_SLOTS) excess = max(excess, raised[i][slot] - row_max[i][slot]);
     }
     if (!subgroupAny(excess * exponent_scale > HEADROOM)) return;
@@ -172,7 +184,11 @@ void update_row_max() {
 
 // Each thread keeps its own share of the row sum until the end. It sums P as rounded, since RDNA4 truncates to bf16.
 Half p_element(uint i, uint j, uint e) {
-    Half p = Half(exp2((scores[i][j][e] - row_max[i][SLOT_OF[e]]) * exponent_scale));
+    float score = scores[i][j][e], most = row_max[i][SLOT_OF[e]];
+    // The shorter form loses digits where scores are large, though far fewer than int8 has lost there.
+    Half p = Half(exp2(INT8 == 1 && MASK == 0
+        ? fma(score, descale[i][j] * exponent_scale, -most * exponent_scale)
+        : (score * descale[i][j] - most) * exponent_scale));
     row_sum[i][SLOT_OF[e]] += float(p);
     return p;
 }

@@ -36,6 +36,8 @@ class MmaBlock:
     m: int
     n: int
     subgroups: int
+    shared_queries: bool = False
+    """Queries stay in shared memory and are loaded for each tile of keys, which spares their registers."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,10 @@ def for_block(plan: Plan, engines: Engines, block: Block, qk_size: int, v_size: 
 
 
 def _mma(plan: Plan, engines: Engines, block: MmaBlock, qk_size: int, v_size: int) -> Workgroup:
-    """K, then V, then each subgroup's scratch. Q passes through the start beforehand. Rows end in a spare quad."""
+    """Q if it stays, K, V, and each subgroup's scratch. Otherwise Q passes through the start beforehand.
+
+    Rows end in a spare quad.
+    """
     adapter, shape, qk_chunk = (
         plan.adapter,
         matrix_shape(plan.adapter, engines.qk),
@@ -68,7 +73,8 @@ def _mma(plan: Plan, engines: Engines, block: MmaBlock, qk_size: int, v_size: in
     )
     k_chunks, v_chunks = round_up(qk_size, shape.k) // qk_chunk, round_up(v_size, shape.n) // CHUNK
     v_rows, v_pitch = (block.n, v_chunks + 1) if adapter.transposing_loads else (v_chunks * CHUNK, block.n // CHUNK + 1)
-    v_start = block.n * (k_chunks + 1)
+    k_start = block.m * (k_chunks + 1) if block.shared_queries else 0
+    v_start = k_start + block.n * (k_chunks + 1)
     scratch_start, (staged, strip) = v_start + v_rows * v_pitch, staging(shape, 1)
     quads = max(scratch_start + block.subgroups * staged, block.subgroups * shape.m * (k_chunks + 1))
     (in_registers, slots), p_pitch = fragments.layout(plan, engines.pv), shape.n + CHUNK
@@ -83,6 +89,8 @@ def _mma(plan: Plan, engines: Engines, block: MmaBlock, qk_size: int, v_size: in
         "TILE_N": block.n,
         "K_CHUNKS": k_chunks,
         "K_PITCH": k_chunks + 1,
+        "K_START": k_start,
+        "SHARED_QUERIES": block.shared_queries,
         "V_CHUNKS": v_chunks,
         "V_PITCH": v_pitch,
         "V_START": v_start,

@@ -1,5 +1,6 @@
 """Engines: the instructions with which a device can multiply tiles, and which of them a GEMM gets."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,10 +8,12 @@ from pathlib import Path
 import torch
 
 from ...driver.adapter import Adapter
+from ...driver.errors import VulkanUnavailable
 from ..core.plan import Plan
 from ..core.source import Define
 from .loader import CHUNK
 
+POLICIES = ("auto", "always", "off")
 MANY_USES = 192
 """From this many uses of each element, two more passes that scale an operand are repaid."""
 _MARGIN = 1.15  # by which an engine must lead to make up for scaling its operands, and again for fp16 partial sums
@@ -56,6 +59,14 @@ INT8_MATRIX = Engine("int8 matrix cores", torch.int8, 8, lambda adapter: bool(ad
 ENGINES = (FMA, PACKED_FP16, DOT2, DOT4, BF16_MATRIX, FP16_MATRIX, INT8_MATRIX)
 
 
+def policy(plan: Plan) -> str:
+    """How far accuracy may be traded for speed. `off` also rules out the fp16 sums of the packed fp16 engine."""
+    setting = os.environ.get("VKRT_INT8", "").strip().lower() or plan.target.int8_by_default
+    if setting not in POLICIES:
+        raise VulkanUnavailable(f"VKRT_INT8 is {setting!r}; it must be one of {', '.join(POLICIES)}.")
+    return setting
+
+
 def speed(plan: Plan, engine: Engine) -> float:
     """Relative to fp32 FMA: as timed on this device, or else its nominal speed."""
     timed = plan.target.speeds
@@ -82,6 +93,8 @@ def choose(plan: Plan, dtype: torch.dtype, kind: str, uses: int = 0) -> Engine:
     """
 
     def allowed(engine: Engine) -> bool:
+        if engine is PACKED_FP16 and policy(plan) == "off":
+            return False
         if dtype.itemsize == 2 and engine.scales(dtype):
             return uses >= MANY_USES
         return engine.operand in (dtype, torch.float32)

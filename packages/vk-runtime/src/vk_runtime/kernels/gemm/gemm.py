@@ -106,7 +106,7 @@ def _gemv(
         groups=batches * tiles_n,
         cost=cost,
         arguments=arguments | {"tiles": Divisor(tiles_n)},
-        defines=defines | {"LANES": lanes, "TILE_M": 1 << (m - 1).bit_length()},
+        defines=defines | {"SPAN": 1, "LANES": lanes, "TILE_M": 1 << (m - 1).bit_length()},
         threads=threads,
     )
 

@@ -16,14 +16,16 @@ void main() {
         sums[i] = vec4(0.0);
     }
 
-    for (uint k = lane * 8; k < args.k; k += LANES * 8) {
-        b_Chunk chunks[4];
-        UNROLLED(j, 4) chunks[j] = b_fetch(b_rows[j], k);
-        float a[TILE_M][8], b[8];
-        UNROLLED(i, TILE_M) a_decode(a_fetch(a_rows[i], k), a[i]);
-        UNROLLED(j, 4) {
-            b_decode(chunks[j], b);
-            UNROLLED(i, TILE_M) UNROLLED(e, 8) sums[i][j] = fma(a[i][e], b[e], sums[i][j]);
+    for (uint span = lane; span * SPAN * 8 < args.k; span += LANES) {
+        b_Chunk chunks[SPAN][4];
+        UNROLLED(j, 4) UNROLLED(c, SPAN) chunks[c][j] = b_fetch(b_rows[j], span * (SPAN * 8) | c * 8);
+        UNROLLED(c, SPAN) {
+            float a[TILE_M][8], b[8];
+            UNROLLED(i, TILE_M) a_decode(a_fetch(a_rows[i], span * (SPAN * 8) | c * 8), a[i]);
+            UNROLLED(j, 4) {
+                b_decode(chunks[c][j], b);
+                UNROLLED(i, TILE_M) UNROLLED(e, 8) sums[i][j] = fma(a[i][e], b[e], sums[i][j]);
+            }
         }
     }
 

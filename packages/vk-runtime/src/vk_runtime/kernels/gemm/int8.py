@@ -1,11 +1,9 @@
 """Linear layers in int8: when they may be, and their GEMM."""
 
 import math
-import os
 
 import torch
 
-from ...driver.errors import VulkanUnavailable
 from ..core.expression import Expression
 from ..core.kernel import BYTE_COST
 from ..core.plan import Plan
@@ -18,16 +16,8 @@ from .loader import strided
 from .quantize import LONGEST_ROW, Quantized, int8_loader, quantize
 
 KIND = "int8 linear"
-POLICIES = ("auto", "always", "off")
 FEWEST_ROWS = 16  # with fewer, the time goes to reading the weight
 _LARGEST_TEMPORARY = 512 << 20
-
-
-def policy(plan: Plan) -> str:
-    setting = os.environ.get("VKRT_INT8", "").strip().lower() or plan.target.int8_by_default
-    if setting not in POLICIES:
-        raise VulkanUnavailable(f"VKRT_INT8 is {setting!r}; it must be one of {', '.join(POLICIES)}.")
-    return setting
 
 
 def fastest_engine(plan: Plan, kind: str = KIND) -> Engine | None:
@@ -40,7 +30,7 @@ def choose(plan: Plan, dtype: torch.dtype, problem: Problem, *, coarse: bool, st
 
     A `coarse` weight already has so large an error that int8 adds little to it. A `stored` one is int8 and rotated.
     """
-    setting, engine, (_, m, n, k) = policy(plan), fastest_engine(plan), problem
+    setting, engine, (_, m, n, k) = engines.policy(plan), fastest_engine(plan), problem
     if not engine or setting == "off" or dtype.itemsize != 2 or m < FEWEST_ROWS or not n or not 0 < k <= LONGEST_ROW:
         return None
     if not stored and n * k > min(_LARGEST_TEMPORARY, plan.adapter.max_allocation // 2):

@@ -30,19 +30,22 @@ _MMA = {
     Tile(m=128, n=16, k=64, workers_m=4, workers_n=1): TileCost(0.33, 1.2, 25),
 }
 _PACKED_FP16 = {
-    Tile(m=64, n=64, k=64, workers_m=16, workers_n=8): TileCost(1.0, 1.4, 16),
-    Tile(m=32, n=32, k=64, workers_m=8, workers_n=8): TileCost(0.7, 2.15, 16),
+    Tile(m=128, n=64, k=32, workers_m=16, workers_n=8): TileCost(1.0, 1.45, 20),
+    Tile(m=64, n=64, k=32, workers_m=16, workers_n=8): TileCost(0.97, 1.9, 13),
+    Tile(m=32, n=32, k=64, workers_m=8, workers_n=8): TileCost(0.85, 2.1, 23),
 }
 _DOT4 = {
-    Tile(m=128, n=64, k=64, workers_m=16, workers_n=8): TileCost(1.0, 1.25, 32),
-    Tile(m=64, n=64, k=64, workers_m=16, workers_n=8): TileCost(0.91, 1.4, 32),
-    Tile(m=32, n=32, k=64, workers_m=8, workers_n=8): TileCost(0.69, 2.15, 32),
+    Tile(m=128, n=64, k=32, workers_m=16, workers_n=8): TileCost(1.0, 1.4, 16),
+    Tile(m=64, n=64, k=64, workers_m=16, workers_n=8): TileCost(0.99, 1.55, 16),
+    Tile(m=32, n=32, k=64, workers_m=8, workers_n=8): TileCost(0.9, 2.55, 19),
 }
 _INT8_MMA = {
-    Tile(m=128, n=128, k=128, workers_m=2, workers_n=2): TileCost(1.0, 1.15, 160),
-    Tile(m=128, n=128, k=128, workers_m=4, workers_n=2): TileCost(0.82, 1.0, 120),
-    Tile(m=128, n=128, k=64, workers_m=4, workers_n=4): TileCost(0.68, 1.0, 70),
-    Tile(m=64, n=64, k=128, workers_m=2, workers_n=2): TileCost(0.61, 1.3, 30),
+    Tile(m=128, n=128, k=128, workers_m=2, workers_n=2): TileCost(1.0, 1.15, 280),
+    Tile(m=128, n=96, k=128, workers_m=2, workers_n=2): TileCost(0.89, 1.2, 280),
+    Tile(m=128, n=128, k=128, workers_m=4, workers_n=2): TileCost(0.81, 1.0, 290),
+    Tile(m=256, n=128, k=64, workers_m=4, workers_n=4): TileCost(0.76, 1.0, 270),
+    Tile(m=64, n=64, k=128, workers_m=2, workers_n=2): TileCost(0.62, 1.9, 145),
+    Tile(m=128, n=128, k=64, workers_m=4, workers_n=4): TileCost(0.54, 1.0, 220),
 }
 # What tuning tries as well.
 _MORE_SIMT = [
@@ -72,34 +75,24 @@ _MORE_MMA = [
 ]
 _MORE_PACKED_FP16 = [
     Tile(m=128, n=64, k=64, workers_m=16, workers_n=8),
-    Tile(m=128, n=64, k=32, workers_m=16, workers_n=8),
     Tile(m=128, n=64, k=64, workers_m=32, workers_n=8),
     Tile(m=128, n=64, k=32, workers_m=32, workers_n=8),
-    Tile(m=64, n=64, k=32, workers_m=16, workers_n=8),
-    Tile(m=128, n=128, k=32, workers_m=16, workers_n=16),
+    Tile(m=64, n=64, k=64, workers_m=16, workers_n=8),
 ]
 _MORE_DOT4 = [
+    Tile(m=128, n=64, k=64, workers_m=16, workers_n=8),
     Tile(m=128, n=128, k=64, workers_m=16, workers_n=16),
     Tile(m=128, n=128, k=32, workers_m=16, workers_n=16),
-    Tile(m=128, n=64, k=32, workers_m=16, workers_n=8),
-    Tile(m=128, n=128, k=64, workers_m=16, workers_n=8),
     Tile(m=128, n=128, k=32, workers_m=8, workers_n=16),
     Tile(m=64, n=64, k=64, workers_m=8, workers_n=8),
     Tile(m=128, n=64, k=64, workers_m=16, workers_n=16),
-    Tile(m=128, n=64, k=128, workers_m=16, workers_n=8),
-    Tile(m=256, n=128, k=32, workers_m=16, workers_n=16),
 ]
 _MORE_INT8_MMA = [
     Tile(m=128, n=128, k=64, workers_m=2, workers_n=2),
     Tile(m=128, n=128, k=64, workers_m=4, workers_n=2),
-    Tile(m=128, n=96, k=128, workers_m=2, workers_n=2),
-    Tile(m=128, n=96, k=64, workers_m=2, workers_n=2),
     Tile(m=256, n=128, k=64, workers_m=4, workers_n=2),
-    Tile(m=128, n=256, k=64, workers_m=2, workers_n=4),
-    Tile(m=256, n=128, k=64, workers_m=4, workers_n=4),
     Tile(m=128, n=64, k=128, workers_m=2, workers_n=2),
     Tile(m=128, n=192, k=128, workers_m=2, workers_n=4),
-    Tile(m=256, n=96, k=64, workers_m=4, workers_n=2),
 ]
 # A software driver takes minutes to compile tiles as large as those.
 _SOFTWARE_SIMT = [
