@@ -84,3 +84,9 @@ def test_modes_are_active():
     for mode in (torch.overrides.BaseTorchFunctionMode(), FlopCounterMode(display=False)):
         with mode:
             assert private.modes_are_active()
+
+
+def test_transforms_are_active():
+    seen = []
+    torch.vmap(lambda x: seen.append(private.transforms_are_active()) or x)(torch.ones(1))
+    assert seen == [True] and not private.transforms_are_active()

@@ -15,6 +15,8 @@ Inductor = torch._TorchCompileInductorWrapper
 from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
 map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
 leaves = _pytree.tree_leaves
+transforms_are_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+"""Those of torch.func, such as vmap and grad."""
 
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 

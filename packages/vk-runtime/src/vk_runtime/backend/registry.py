@@ -19,6 +19,7 @@ aten = torch.ops.aten
 library = torch.library.Library("aten", "IMPL")
 OPERATORS: set[Operator] = set()
 """Those with an implementation of ours."""
+_WITH_DERIVATIVES: dict[Operator, Callable[..., Tensor | None]] = {}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -50,11 +51,13 @@ def _is_for_the_cpu(refusal: Unsupported) -> bool:
 
 
 def _differentiable(operator: Operator, *args: Any, **kwargs: Any) -> Any:
-    """A composite has no derivative of its own, so it is taken whole only when no gradient is needed."""
+    """A composite has no derivative of its own. Where a gradient is needed, it is decomposed unless we have one."""
     if torch.is_grad_enabled() and any(
         isinstance(value, Tensor) and value.requires_grad for value in private.leaves((args, kwargs))
     ):
-        return private.decompose(operator, *args, **kwargs)
+        ours = None if private.transforms_are_active() else _WITH_DERIVATIVES.get(operator)
+        result = ours(*args, **kwargs) if ours else None
+        return private.decompose(operator, *args, **kwargs) if result is None else result
     return private.below_autograd(operator, *args, **kwargs)
 
 
@@ -64,6 +67,16 @@ def implements(*operators: Operator) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for operator in operators:
             register(operator, function)
+        return function
+
+    return decorate
+
+
+def differentiates(operator: Operator) -> Callable[[Function], Function]:
+    """Registers what a composite runs when a gradient is needed. It may return None, to have it decomposed."""
+
+    def decorate(function: Function) -> Function:
+        _WITH_DERIVATIVES[operator] = function
         return function
 
     return decorate

@@ -62,12 +62,6 @@ def convolution(
     return out
 
 
-@implements(aten.convolution_backward.default)
-def convolution_backward(*args: Any) -> Any:
-    """PyTorch's own definition would raise before it reached the fallback."""
-    raise Unsupported("no kernel")
-
-
 @implements(aten.convolution_overrideable.default)
 def convolution_overrideable(*args: Any) -> Any:
     """Where PyTorch's older entry points, such as _convolution, arrive."""

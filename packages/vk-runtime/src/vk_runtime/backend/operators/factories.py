@@ -1,9 +1,11 @@
 """Tensors whose elements follow from their positions."""
 
+import functools
 import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...kernels.core.expression import Result
 from ...kernels.core.notation import compute
@@ -12,7 +14,7 @@ from ...kernels.core.storage import Arithmetic, storage
 from ...kernels.core.view import View
 from ...kernels.indexing.picks import along, number, positions
 from ..private import Operator
-from ..registry import aten, plans
+from ..registry import aten, plans, register
 from .overloads import by_name, is_in_place, plans_each
 from .rehearsal import require, writable
 
@@ -47,6 +49,21 @@ def linspace(plan: Plan, start: float, end: float, steps: int, *, dtype: torch.d
     text = "step = (end - start) / last; start + step * i if i < half else end - step * (last - i)"
     last, half = max(steps - 1, 1), max(steps // 2, 1)
     return _sequence(plan, steps, dtype, text, arithmetic, start=start, end=end, last=last, half=half)
+
+
+def _into(factory: Operator, *args: Any, out: Tensor) -> Tensor:
+    """An `out` of the right size keeps its shape."""
+    result = factory(*args, dtype=out.dtype, device=out.device)
+    return (
+        out.copy_(result.view(out.shape)) if out.numel() == result.numel() else out.resize_(result.shape).copy_(result)
+    )
+
+
+for _factory, _out_form in (
+    (aten.arange.start_step, aten.arange.start_out),
+    (aten.linspace.default, aten.linspace.out),
+):
+    register(_out_form, functools.partial(_into, _factory))
 
 
 def _diagonals(plan: Plan, rows: int, columns: int, text: str, diagonal: int) -> Any:

@@ -130,6 +130,28 @@ REAL = ANY_NUMBER | {
     "softshrink": "self - lambd if self > lambd else self + lambd if self < -lambd else self * 0",
 }
 
+REAL |= {
+    "sigmoid_backward": "grad_output * (1 - output) * output",
+    "tanh_backward": "grad_output * (1 - output * output)",
+    "silu_backward": f"s = {_SIGMOID}; grad_output * s * (1 + self * (1 - s))",
+    "gelu_backward none": "density = 0.3989422804014327 * exp(-0.5 * self * self);"
+    "grad_output * (0.5 * erfc(self * -0.7071067811865476) + self * density)",
+    "gelu_backward tanh": "c = 0.07135481627260025 * self * self;"
+    "s = quick_divide(1, 1 + quick_exp(-self * (1.5957691216057308 + c)));"
+    "grad_output * (s + s * (1 - s) * self * (1.5957691216057308 + 3 * c))",
+    "mish_backward": "e = quick_exp(minimum(self, 20)); n = e * (e + 2); t = quick_divide(n, n + 2);"
+    f"grad_output * (t + self * {_SIGMOID} * (1 - t * t))",
+    "softplus_backward": "grad_output if self * beta > threshold else grad_output / (1 + exp(-self * beta))",
+    "elu_backward": "x = self_or_result;"
+    "slope = x + alpha * scale if is_result != 0 else alpha * scale * exp(x * input_scale);"
+    "grad_output * (input_scale * slope if x <= 0 else scale)",
+    "threshold_backward": "0 if self <= threshold else grad_output",
+    "leaky_relu_backward": "grad_output if self > 0 else grad_output * negative_slope",
+    "hardtanh_backward": "0 if self <= min_val or self >= max_val else grad_output",
+    "hardsigmoid_backward": "grad_output / 6 if abs(self) < 3 else 0",
+    "hardswish_backward": "0 if self <= -3 else grad_output * (self / 3 + 0.5) if self < 3 else grad_output",
+}
+
 IN_DOUBLE = {"lgamma"}
 """Rows whose terms cancel too much for fp32."""
 

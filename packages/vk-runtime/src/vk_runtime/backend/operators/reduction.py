@@ -12,9 +12,9 @@ from ...kernels.core.plan import Plan
 from ...kernels.core.view import Unsupported, View
 from ...kernels.reduction.reduce import MAXIMUM, MINIMUM, PRODUCT, SUM, Combination, accumulator, reduce
 from ..private import Operator
-from ..registry import aten, implements
+from ..registry import aten, implements, plans
 from .overloads import by_name, plans_each
-from .rehearsal import rehearse
+from .rehearsal import broadcast, rehearse, require
 
 
 class Reduction:
@@ -120,14 +120,30 @@ def variance(call: Reduction) -> View | tuple[View, View]:
     return (spread, call.finish(centre, position=1)) if call.name.endswith("mean") else spread
 
 
+def _norm_formulas(order: float, x: str) -> tuple[Combination, str, str]:
+    """How terms combine, the term of an element `x`, and the norm as a formula in their total."""
+    if math.isinf(order):
+        return MAXIMUM if order > 0 else MINIMUM, f"abs({x})", "maximum(x, 0)"
+    forms = {0: (f"{x} != 0", "x"), 1: (f"abs({x})", "x"), 2: (f"{x} * {x}", "sqrt(x)")}
+    return SUM, *(forms.get(order) or (f"pow(abs({x}), {order})", f"pow(x, {1 / order})"))
+
+
+@plans(aten._cdist_forward.default)
+def distances(plan: Plan, a: View, b: View, order: float, *_: Any) -> View:
+    """For the Euclidean distances of more than 25 points, PyTorch calls a GEMM instead."""
+    require(min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-1] and order >= 0)
+    require(a.dtype == b.dtype and a.dtype.is_floating_point)
+    out = plan.empty((*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]), a.dtype)
+    combination, term, root = _norm_formulas(order, "(x - y)")
+    pairs = a.unsqueeze(-2).expand((*out.shape, a.shape[-1]))
+    total = reduce(plan, pairs, [out.rank], combination, term=term, other=b.unsqueeze(-3)).select(-1, 0)
+    return plan.elementwise(out, compute(root, accumulator(a.dtype), x=total))
+
+
 @reduces("linalg_vector_norm")
 def vector_norm(call: Reduction) -> View:
-    order = call.given["ord"]
-    if math.isinf(order):
-        return call.finish(call.over(MAXIMUM if order > 0 else MINIMUM, "abs(x)"), "maximum(x, 0)")
-    forms = {0: ("x != 0", "x"), 1: ("abs(x)", "x"), 2: ("x * x", "sqrt(x)")}
-    term, root = forms.get(order) or (f"pow(abs(x), {order})", f"pow(x, {1 / order})")
-    return call.finish(call.over(SUM, term), root)
+    combination, term, root = _norm_formulas(call.given["ord"], "x")
+    return call.finish(call.over(combination, term), root)
 
 
 @reduces("logsumexp")

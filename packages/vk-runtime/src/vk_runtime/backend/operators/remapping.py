@@ -17,6 +17,8 @@ from .layout import image_like, tile
 from .overloads import plans_each
 from .rehearsal import rehearse, require
 
+NEAREST = [f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
+
 
 def _line(size: int, dtype: torch.dtype = torch.float64) -> Tensor:
     return torch.arange(size, dtype=dtype, device="cpu").view(1, 1, size)
@@ -40,15 +42,21 @@ def _remap(plan: Plan, out: View, source: View, choices: dict[int, Tensor]) -> V
     return gather(plan, out, Selection.along(source, tables, out.shape, pads=True))
 
 
-@plans_each(*(f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)))
-def nearest(operator: Operator, plan: Plan, source: View, size: list[int], *scales: float | None) -> View:
-    rehearse(operator, source, [min(length, 2) for length in size])
-    require(max(source.shape[2:]) <= 1 << 24)  # fp32 holds every position
-    dtype = torch.float64 if source.dtype == torch.float64 else torch.float32
-    choices = {
-        dim: one_dimension(operator, len(size), _line(source.shape[dim], dtype)[0], length, scale)
+def nearest_choices(
+    operator: Operator, dtype: torch.dtype, shape: Sequence[int], size: list[int], *scales: float | None
+) -> dict[int, Tensor]:
+    require(len(shape) == len(size) + 2 and max(shape[2:]) <= 1 << 24)  # fp32 holds every position
+    dtype = torch.float64 if dtype == torch.float64 else torch.float32
+    return {
+        dim: one_dimension(operator, len(size), _line(shape[dim], dtype)[0], length, scale)
         for dim, (length, scale) in enumerate(zip(size, [*scales, None, None, None], strict=False), 2)
     }
+
+
+@plans_each(*NEAREST)
+def nearest(operator: Operator, plan: Plan, source: View, size: list[int], *scales: float | None) -> View:
+    rehearse(operator, source, [min(length, 2) for length in size])
+    choices = nearest_choices(operator, source.dtype, source.shape, size, *scales)
     return _remap(plan, image_like(plan, source, (*source.shape[:2], *size)), source, choices)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,12 +22,17 @@ from .overloads import by_name, plans_each
 from .rehearsal import require
 from .remapping import one_dimension
 
+INTERPOLATIONS = (
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+)
+
 
 def _shape(source: View, windows: dict[int, Windows]) -> list[int]:
     return [len(windows[dim].starts) if dim in windows else size for dim, size in enumerate(source.shape)]
 
 
-def _weighted(plan: Plan, source: View, windows: dict[int, Windows]) -> View:
+def weighted(plan: Plan, source: View, windows: dict[int, Windows]) -> View:
     if not source.dtype.is_floating_point:
         raise Unsupported(f"no kernel for {source.dtype}")
     out = image_like(plan, source, _shape(source, windows))
@@ -70,30 +76,29 @@ def _measured(response: Tensor, size: int) -> Windows:
     return Windows(starts, sizes, weights.gather(1, order))
 
 
-@plans_each(
-    "upsample_linear1d",
-    "upsample_bilinear2d",
-    "upsample_trilinear3d",
-    "upsample_bicubic2d",
-    "_upsample_bilinear2d_aa",
-    "_upsample_bicubic2d_aa",
-)
-def interpolate(operator: Operator, plan: Plan, source: View, size: list[int], aligned: bool, *scales: Any) -> View:
+def interpolation_windows(
+    operator: Operator, dtype: torch.dtype, shape: Sequence[int], size: list[int], aligned: bool, *scales: Any
+) -> dict[int, Windows]:
     """The weights are PyTorch's own, measured on the CPU.
 
     A comb has a one at every n-th position, so no window holds two teeth. The response to it is a weight, and the
     response to the same comb with numbered teeth tells whose.
     """
-    require(source.rank == len(size) + 2 and min(*size, *source.shape[1:]) > 0)
-    dtype, windows = torch.float64 if source.dtype == torch.float64 else torch.float32, {}
+    require(len(shape) == len(size) + 2 and min(*size, *shape[1:]) > 0)
+    dtype, windows = torch.float64 if dtype == torch.float64 else torch.float32, {}
     for dim, (length, scale) in enumerate(zip(size, [*scales, None, None, None], strict=False), 2):
-        given = source.shape[dim]
+        given = shape[dim]
         reach = max(given / max(length - aligned, 1), 1 / (scale or 1), 1) if operator.name().endswith("_aa") else 1
         taps, places = min(math.ceil(4 * reach) + 2, given), torch.arange(given, device="cpu")
         combs = (places % taps == torch.arange(taps, device="cpu")[:, None]).to(dtype)
         probes = torch.cat([combs, combs * (places // taps)])
         windows[dim] = _measured(one_dimension(operator, len(size), probes, length, scale, aligned), given)
-    return _weighted(plan, source, windows)
+    return windows
+
+
+@plans_each(*INTERPOLATIONS)
+def interpolate(operator: Operator, plan: Plan, source: View, *settings: Any) -> View:
+    return weighted(plan, source, interpolation_windows(operator, source.dtype, source.shape, *settings))
 
 
 def _spatial(operator: Operator, source: View) -> range:
@@ -103,9 +108,7 @@ def _spatial(operator: Operator, source: View) -> range:
     return range(source.rank - rank, source.rank)
 
 
-def _pooling_windows(
-    size: int, kernel: int, stride: int, padding: int, dilation: int, given: dict[str, Any]
-) -> Windows:
+def _pooled(size: int, kernel: int, stride: int, padding: int, dilation: int, given: dict[str, Any]) -> Windows:
     span = dilation * (kernel - 1) + 1
     require(min(kernel, stride, dilation) > 0 and 0 <= padding <= kernel // 2)
     count = (size + 2 * padding - span + (stride - 1) * given["ceil_mode"]) // stride + 1
@@ -120,22 +123,27 @@ def _pooling_windows(
     return Windows(starts, sizes, 1 / divisors.double()[:, None])
 
 
-@plans_each("avg_pool2d", "avg_pool3d", "max_pool2d_with_indices", "max_pool3d_with_indices")
-def pool(operator: Operator, plan: Plan, *args: Any, **kwargs: Any) -> View | tuple[View, View]:
-    given = by_name(operator, args, kwargs)
-    source, dims = args[0], _spatial(operator, args[0])
+def pooling_windows(operator: Operator, source: View, given: dict[str, Any]) -> dict[int, Windows]:
+    dims = _spatial(operator, source)
     lists = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"], given.get("dilation", [1])
     require(all(len(values) in (1, len(dims)) for values in lists))
     windows = {}
     for axis, dim in enumerate(dims):
         kernel, stride, padding, dilation = (values[axis % len(values)] for values in lists)
-        windows[dim] = found = _pooling_windows(source.shape[dim], kernel, stride, padding, dilation, given)
+        windows[dim] = found = _pooled(source.shape[dim], kernel, stride, padding, dilation, given)
         if (divisor := given.get("divisor_override")) is not None:
             require(divisor)
             weights = torch.full((len(found.sizes), 1), 1 if axis else 1 / divisor, dtype=torch.float64, device="cpu")
             windows[dim] = Windows(found.starts, found.sizes, weights)
+    return windows
+
+
+@plans_each("avg_pool2d", "avg_pool3d", "max_pool2d_with_indices", "max_pool3d_with_indices")
+def pool(operator: Operator, plan: Plan, *args: Any, **kwargs: Any) -> View | tuple[View, View]:
+    source, given = args[0], by_name(operator, args, kwargs)
+    windows = pooling_windows(operator, source, given)
     if "count_include_pad" in given:
-        return _weighted(plan, source, windows)
+        return weighted(plan, source, windows)
     return _max_pooled(plan, source, windows, with_indices="indices" in operator.name())
 
 
@@ -143,8 +151,7 @@ for _operator in (aten.max_pool2d.default, aten.max_pool3d.default):
     plans(_operator)(functools.partial(pool, _operator))
 
 
-@plans_each("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_max_pool2d", "adaptive_max_pool3d")
-def adaptive_pool(operator: Operator, plan: Plan, source: View, size: list[int]) -> View | tuple[View, View]:
+def adaptive_windows(operator: Operator, source: View, size: Sequence[int]) -> dict[int, Windows]:
     dims, averages, windows = _spatial(operator, source), "avg" in operator.name(), {}
     require(len(size) == len(dims) and min(size) >= 0)
     for dim, count in zip(dims, size, strict=True):
@@ -152,7 +159,13 @@ def adaptive_pool(operator: Operator, plan: Plan, source: View, size: list[int])
         starts = bounds[:-1] // count
         sizes = (bounds[1:] + count - 1) // count - starts
         windows[dim] = Windows(starts, sizes, 1 / sizes.double()[:, None] if averages else None)
-    return _weighted(plan, source, windows) if averages else _max_pooled(plan, source, windows, with_indices=True)
+    return windows
+
+
+@plans_each("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_pool(operator: Operator, plan: Plan, source: View, size: list[int]) -> View | tuple[View, View]:
+    windows, averages = adaptive_windows(operator, source, size), "avg" in operator.name()
+    return weighted(plan, source, windows) if averages else _max_pooled(plan, source, windows, with_indices=True)
 
 
 @plans_each("grid_sampler_2d", "grid_sampler_3d")
