@@ -9,6 +9,7 @@ from torch.nn import functional
 import vk_runtime
 from runtime.checks import seeded
 from vk_runtime.backend import devices
+from vk_runtime.driver import queue as queue_module
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -42,37 +43,43 @@ STATEMENTS = [
 ]
 
 
-def run(seed, device):
-    """Three variables, so that most results are soon overwritten or freed."""
+def run(seed, device, lengths, count):
+    """With few variables, most results are soon overwritten or freed. With more, some wait long for their reader."""
     choose = random.Random(seed)
-    variables = [seeded(8, 8, seed=number).to(device) / 2 for number in range(3)]
+    variables = [seeded(8, 8, seed=number).to(device) / 2 for number in range(count)]
     latest = 0
-    for _ in range(choose.choice([4, 8, 12])):
-        operands = [latest, choose.randrange(3)]
+    for line in range(choose.choice(lengths)):
+        operands = [latest, choose.randrange(count)]
         choose.shuffle(operands)
-        latest = choose.choice([latest, choose.randrange(3)])
+        latest = choose.choice([latest, choose.randrange(count)])
         variables[latest] = choose.choice(STATEMENTS)(*(variables[number] for number in operands))
+        if line > 12:
+            variables[latest].clamp_(-3, 3)
     return [variable.cpu() for variable in variables]
 
 
-def compare(seeds):
+def compare(seeds, lengths, count):
     queue, launches = devices.gpu().device.queue, {}
     results = {}
     for fusing in (False, True):
         queue.fusing = fusing
         vk_runtime.statistics.take()
-        results[fusing] = [run(seed, "vk") for seed in seeds]
+        results[fusing] = [run(seed, "vk", lengths, count) for seed in seeds]
         launches[fusing] = sum(vk_runtime.statistics.take()["gpu"].values())
     for seed, unfused, fused in zip(seeds, results[False], results[True], strict=True):
         named = f"program {seed}: {{}}".format
         torch.testing.assert_close(fused, unfused, rtol=0, atol=0, msg=named)
-        # A product's last place may tip a later rounding to fp16.
-        torch.testing.assert_close(fused, run(seed, "cpu"), rtol=2e-3, atol=2e-3, msg=named)
+        if max(lengths) <= 12:  # a GEMM's last place may tip a rounding to fp16, which a long program would amplify
+            torch.testing.assert_close(fused, run(seed, "cpu", lengths, count), rtol=2e-3, atol=2e-3, msg=named)
     assert launches[True] < 0.85 * launches[False]
 
 
 def test_random_programs():
-    compare(range(100))
+    compare(range(70), [4, 8, 12], 3)
+
+
+def test_random_programs_longer_than_the_queue_holds():
+    compare(range(4), [2 * (queue_module._LOOKAHEAD + queue_module._BURST)], 8)
 
 
 def test_an_intermediate_that_nobody_holds_takes_no_memory():

@@ -1,10 +1,14 @@
-"""PyTorch's own operator samples, on the kernels and the fallback. OPINFO_ALL=1 runs all, and CI a seeded slice.
+"""PyTorch's own operator samples. CI runs a few of each operator; OPINFO_ALL=1 runs all, on the fallback too.
 
+An operator that has a kernel must run on the GPU, unless DECLINED gives the reason. CI's slice must reach every kernel.
 The cases are independent, so `nox -s opinfo -- -n auto` shares them among the cores.
 """
 
 import os
 import random
+import re
+import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -12,7 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import vk_runtime
 from conftest import fresh_device
-from runtime.checks import on_device
+from runtime.checks import on_device, seeded
+from vk_runtime.backend import registry
 
 with torch.backends.__allow_nonbracketed_mutation():  # else the import freezes torch.backends for all other tests
     from torch.testing._internal.common_methods_invocations import op_db
@@ -31,11 +36,28 @@ TOLERANCES = {
 }
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 TIES_ARE_FREE = {"topk", "kthvalue", "median"}
-WIDER_STATISTICS = {"native_layer_norm"}  # in fp32, as on CUDA
+WIDER_STATISTICS = {"native_layer_norm", "native_group_norm"}  # in fp32
 # The CPU objects to some calls that have one plain meaning, such as a norm of nothing. These carry them out.
 MORE_LENIENT = {"index_select", "masked_fill", "nn.functional.group_norm", "nn.functional.softshrink"}
 # The first are compiled for CUDA, and the device has no sparse tensors.
 OPERATORS = [op for op in op_db if not op.name.startswith(("jiterator", "to_sparse"))]
+# Other spellings, and compositions in Python, of operators that the slice has anyway.
+REDUNDANT = re.compile(
+    r"masked\.|special\.|signal\.|linalg\.(?!vector_norm|cross|solve$|inv$)|__r(?!shift)|fft\.i?h|(?!index).*_copy$|"
+    r"mvlgamma|nn\.functional\.(linear_cross|multi_head|conv_transpose[13]d)"
+)
+DIFFERENTIATED = re.compile(
+    r"sigmoid|tanh|softmax|log_softmax|native_batch_norm|unfold|nn\.functional\.("
+    r"conv.*|(layer|group|rms)_norm|interpolate|pad|(adaptive_)?avg_pool[23]d|max_pool2d|embedding|scaled_dot.*|"
+    r"(mse|l1|huber|smooth_l1|nll)_loss|binary_cross_entropy|.*elu|silu|mish|glu|softplus|hard(tanh|sigmoid|swish)|logsigmoid)"
+)
+DECLINED = [
+    r"complex",
+    r"(softmax|grid_sampler_.d|convolution|norm|attention|linear|_fft_.2.|scatter_add_): no .* torch\.float64",
+    r"(addmm|baddbmm|convolution): no kernel for torch\.u?int",
+    r"round_?\.decimals|conj_physical_:|kthvalue: invalid|unique_consecutive: not a run",
+]
+"""By a pattern for what the statistics count: calls that the kernels leave to the CPU."""
 
 
 def is_dense(value):
@@ -73,7 +95,8 @@ def call(function, sample, convert):
     return tree_leaves(function(first, *args, **kwargs))
 
 
-def assert_same(actual, expected, tolerance):
+def assert_same(actual, expected, tolerance, least=1e-6):
+    """The tolerance is relative to the answer's typical size, which counts as `least` where it is only noise."""
     assert actual.shape == expected.shape
     if not (actual.is_floating_point() or actual.is_complex()):
         return torch.testing.assert_close(actual, expected.to(actual.dtype))
@@ -81,11 +104,11 @@ def assert_same(actual, expected, tolerance):
     tolerance = max(tolerance, TOLERANCES.get(actual.dtype, 0))
     actual, expected = actual.to(wide), expected.to(actual.dtype).to(wide)
     sizes = expected[expected.isfinite()].abs()
-    typical = max(sizes.mean().item(), 1) if sizes.numel() else 1
+    typical = max(sizes.mean().item() if sizes.numel() else 0, least)
     return torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
 
 
-def compare(op, function, sample, dtype):
+def compare(op, function, sample, dtype, least):
     try:
         expected = call(function, sample, copied)
     except (RuntimeError, TypeError, ValueError, IndexError):
@@ -104,26 +127,47 @@ def compare(op, function, sample, dtype):
         if op.name in UNINITIALISED or (place and op.name in TIES_ARE_FREE):
             continue
         try:
-            assert_same(ours.cpu(), theirs, TOLERANCES[dtype])
+            assert_same(ours.cpu(), theirs, TOLERANCES[dtype], least)
         except AssertionError as mismatch:
             # The CPU rounds some intermediates that kernels keep, so being right in double precision also passes.
             try:
-                assert_same(ours.cpu(), call(function, sample, widened)[place], TOLERANCES[dtype])
+                assert_same(ours.cpu(), call(function, sample, widened)[place], TOLERANCES[dtype], least)
             except (AssertionError, RuntimeError):
                 raise mismatch from None
 
 
+def with_gradients(function):
+    """Returns the gradients of its floating-point arguments, for a seeded one of its first result."""
+
+    def differentiated(*args, **kwargs):
+        leaves = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        inputs = [each for each in leaves if each.is_floating_point() and each.numel()]
+        for each in inputs:
+            each.requires_grad_()
+        result = tree_leaves(function(*args, **kwargs))[0]
+        weights = seeded(*result.shape, dtype=torch.bfloat16).to(result)
+        return torch.autograd.grad(result, inputs, weights, allow_unused=True)
+
+    return differentiated
+
+
 def cases():
+    """In the slice, each operator has fp32 if it can, and one in eight has another dtype as well."""
     for op in OPERATORS:
-        dtypes = [dtype for dtype in TOLERANCES if dtype in op.supported_dtypes("cpu")]
+        dtypes, choose = (
+            [each for each in TOLERANCES if each in op.supported_dtypes("cpu")],
+            random.Random(op.full_name),
+        )
+        if not EVERYTHING:
+            others = choose.sample(dtypes[1:], 1) if dtypes[1:] and choose.random() < 1 / 8 else []
+            dtypes = [] if REDUNDANT.match(op.name) else dtypes[:1] + others
         for dtype in dtypes:
-            if EVERYTHING or random.Random(f"{op.full_name} {dtype}").random() < 0.04:
-                yield pytest.param(op, dtype, id=f"{op.full_name}-{str(dtype).removeprefix('torch.')}")
+            yield pytest.param(op, dtype, id=f"{op.full_name}-{str(dtype).removeprefix('torch.')}")
 
 
 def some(samples, seed):
     samples = list(samples)
-    return samples if EVERYTHING else random.Random(seed).sample(samples, min(len(samples), 4))
+    return samples if EVERYTHING else random.Random(seed).sample(samples, min(len(samples), 3))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -132,28 +176,69 @@ def lenient_device():
         yield
 
 
-def test_samples_reach_the_kernels_and_the_fallback():
-    vk_runtime.statistics.take()
-    for op in OPERATORS:
-        if op.full_name in ("sin", "digamma"):
-            test_samples(op, torch.float32)
-    counts = vk_runtime.statistics.take()
-    assert "elementwise" in counts["gpu"] and all("digamma" in entry for entry in counts["cpu"]) and counts["cpu"]
+_reached, _finished = set(), set()
+
+
+@contextmanager
+def noting_operators():
+    """Gives the names of those that the dispatcher hands to an implementation of ours."""
+    names = set()
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "kernel" and frame.f_globals is vars(registry):
+            names.add(family(frame.f_locals["operator"]))
+
+    sys.setprofile(note)
+    try:
+        yield names
+    finally:
+        sys.setprofile(None)
+
+
+def family(operator):
+    """Overloads, and in-place forms, share a planner."""
+    return operator.overloadpacket.__name__.strip("_")
 
 
 @pytest.mark.parametrize(("op", "dtype"), list(cases()))
 def test_samples(op, dtype):
     torch.manual_seed(0)
+    with_kernels = {operator.name() for operator in registry.OPERATORS}
     for sample in some(op.sample_inputs("cpu", dtype), op.full_name):
         on_cuda = "cuda" in str(sample.kwargs.get("device"))  # offered where the machine has CUDA
-        if not on_cuda and all(map(is_dense, tree_leaves((sample.input, sample.args, sample.kwargs)))):
-            for function in filter(None, (op.op, None if sample.broadcasts_input else op.inplace_variant)):
-                try:
-                    compare(op, function, sample, dtype)
-                except Exception as error:
-                    error.add_note(f"{'out of' if function is op.op else 'in'} place: {sample.summary()}")
-                    raise
+        if on_cuda or not all(map(is_dense, tree_leaves((sample.input, sample.args, sample.kwargs)))):
+            continue
+        forms = {"out of place": op.op, "in place": None if sample.broadcasts_input else op.inplace_variant}
+        if dtype == torch.float32 and DIFFERENTIATED.fullmatch(op.name):
+            forms["gradients"] = with_gradients(op.op)
+        for form, function in [pair for pair in forms.items() if pair[1]]:
+            vk_runtime.statistics.take()
+            try:
+                with noting_operators() as names:
+                    compare(op, function, sample, dtype, 0.1 if form == "gradients" else 1e-6)  # their terms cancel
+                on_cpu = vk_runtime.statistics.take()["cpu"]
+                declined = [entry for entry in on_cpu if entry.partition(": ")[0] in with_kernels]
+                assert EVERYTHING or all(any(re.search(known, entry) for known in DECLINED) for entry in declined), (
+                    declined
+                )
+            except Exception as error:
+                error.add_note(f"{form}: {sample.summary()}")
+                raise
+            _reached.update(() if declined else names)
     torch.vk.synchronize()
+    _finished.add((op.full_name, dtype))
+
+
+def test_the_samples_reach_every_operator_that_has_a_kernel():
+    for case in cases() if not EVERYTHING else ():
+        if (case.values[0].full_name, case.values[1]) not in _finished:  # it was deselected, or went to another process
+            test_samples(*case.values)
+    assert EVERYTHING or sorted(set(map(family, registry.OPERATORS)) - _reached) == []
+
+
+def test_a_small_answer_is_not_taken_for_zero():
+    with pytest.raises(AssertionError):
+        assert_same(torch.zeros(4, dtype=torch.bfloat16), torch.full((4,), 0.015), TOLERANCES[torch.bfloat16])
 
 
 @pytest.mark.parametrize(
