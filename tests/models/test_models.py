@@ -140,7 +140,7 @@ def replayed_share(outcome):
         *(("baseline", ("diffusion:text_to_image", name, 5)) for name in ("sdxl", "flux", "wan")),
         (FP32, ("diffusion:controlled", "sdxl", 5, True)),
         *((FP32, ("replay:controlled", kind)) for kind in CONTROLS),
-        *((FP32, ("replay:patched", patch)) for patch in ("PerturbedAttentionGuidance", "uni_pc", "log")),
+        *((FP32, ("replay:patched", patch)) for patch in ("FreeU_V2", "PerturbedAttentionGuidance", "uni_pc", "log")),
         (FP32, ("replay:in_a_worker_thread",)),
         (FP32, ("diffusion:streamed", "sdxl")),
         (FP32, ("diffusion:streamed", "flux")),
@@ -234,3 +234,10 @@ def test_512x832_is_as_right_as_512x512(run, scene, setting):
 def test_activations_past_65504_on_a_card_without_bf16(run, scene, tier):
     """The baseline has no 16-bit arithmetic at all, and lavapipe's matrix units take fp16 alone."""
     assert_agree(tier, *run(tier, (scene,), {"norm"}))
+
+
+@pytest.mark.parametrize(("architecture", "bypass"), [("sdxl", False), ("flux", True)])
+def test_training_a_lora(run, architecture, bypass):
+    """Under SGD a LoRA's change is the sum of its gradients."""
+    actual, expected = run(FP32, ("training:train", architecture, bypass), {"attention", "linear", "reduction"})
+    assert_agree(FP32, actual, expected)
