@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import qlinear_op
 import vk_runtime
 from runtime.checks import assert_close, check, seeded
 from vk_runtime.kernels.core import plan
@@ -43,7 +44,29 @@ def test_a_broadcast_past_the_allocation_size(small_allocations):
     spread = row.to("vk").expand(9216, -1)
     assert spread.cpu().equal(row.expand(9216, -1))
     assert (spread * 2)[-1].cpu().equal(row * 2)
-    assert reasons() == {OVERSIZED}
+    assert not reasons()
+
+
+@pytest.mark.parametrize("limit", ["allocation", "index"])
+def test_a_layer_whose_result_is_too_large_is_computed_on_the_gpu(open_device, monkeypatch, limit):
+    """As in a long video's transformer. Under VKRT_STRICT, with results of 1.1 MiB whose thirds and halves fit."""
+
+    def block(x, fused, down, packed):
+        qkv = functional.linear(x, fused, fused[:, 0])
+        q, k, v = (part.unflatten(-1, (8, 48)).transpose(1, 2) for part in qkv.split(384, -1))
+        q.mul_(0.125)
+        attended = functional.scaled_dot_product_attention(q, k, v)
+        gate, up = qlinear_op.linear(x, qlinear_op.Packed(packed, "plain", 1152, 16)).chunk(2, -1)
+        hidden = functional.rms_norm(functional.gelu(qkv), [1152])
+        return qkv, attended, functional.silu(gate).mul_(up), functional.linear(hidden, down), 2 - qkv
+
+    open_device(reports={"max_allocation": MIB} if limit == "allocation" else None, VKRT_TIER="portable")
+    if limit == "index":
+        monkeypatch.setattr(plan, "LARGEST_INDEX", MIB // 4)
+    operands = seeded(1, 250, 16), seeded(1152, 16) / 4, seeded(8, 1152), seeded(1152, 16).to(torch.float8_e4m3fn)
+    for actual, expected in zip(block(*(each.to("vk") for each in operands)), block(*operands), strict=True):
+        assert actual.stride() == expected.stride() or actual.dim() == 4
+        assert_close(actual, expected.double(), 2e-5)
 
 
 def test_a_caller_that_can_tile_is_asked_to(small_allocations):
@@ -93,4 +116,4 @@ def test_a_tensor_over_4_gib(open_device):
     assert x[:, 0].cpu().equal(expected) and x[:, -4].cpu().equal(expected)
     assert (x[-1, -3:] + 1).tolist() == [2, 3, 4]
     assert x.view(torch.int32)[torch.tensor([4098, 2]), 5].tolist() == [0x01010101 * (4098 % 251), 0x02020202]
-    assert reasons() == (set() if x.nbytes <= adapter.max_allocation else {OVERSIZED})
+    assert reasons() <= (set() if x.nbytes <= adapter.max_allocation else {OVERSIZED})

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..driver.capture import refuse
-from . import devices, private, statistics
+from . import devices, private, slabs, statistics
 from .private import Operator
 from .tensors import host_view, is_ours, is_oversized
 from .transfer import copy, download, upload
@@ -48,6 +48,8 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any, copies: dict[int
 
 def on_cpu(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str | None) -> Any:
     """Counts the call under `reason`, unless the CPU is where the operator is meant to run."""
+    if reason in slabs.REASONS and (result := slabs.on_gpu(operator, args, kwargs)) is not NotImplemented:
+        return result
     refuse(f"{operator.name()} runs on the CPU")
     parameters = private.schema(operator).arguments
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | dict(kwargs)

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from ..kernels.core.view import Unsupported
-from . import devices, private
+from . import devices, private, slabs
 from .fallback import on_cpu
 from .planning import planned
 from .private import Operator
-from .tensors import Oversized
 
 aten = torch.ops.aten
 library = torch.library.Library("aten", "IMPL")
@@ -47,7 +46,7 @@ def register(operator: Operator, function: Callable[..., Any]) -> None:
 
 def _is_for_the_cpu(refusal: Unsupported) -> bool:
     """The parts of a composite, such as attention's scores, can take far more memory than the CPU's kernel does."""
-    return isinstance(refusal, Oversized) or any(str(refusal) in gpu.disabled.values() for gpu in devices.opened())
+    return str(refusal) in slabs.REASONS or any(str(refusal) in gpu.disabled.values() for gpu in devices.opened())
 
 
 def _differentiable(operator: Operator, *args: Any, **kwargs: Any) -> Any:

@@ -39,7 +39,7 @@ class Oversized(Unsupported):
 
 @dataclass(frozen=True, eq=False)
 class _InRam(Form):
-    """The form of an oversized block. No kernel can reach it, so the CPU runs every operator that touches it."""
+    """The form of an oversized block. No kernel can reach it, so operators take copies of its parts."""
 
     memory: torch.UntypedStorage
 

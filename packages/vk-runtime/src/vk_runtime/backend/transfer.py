@@ -109,6 +109,8 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         tensors.note_write(target)
         host_view(target).copy_(download(source) if is_ours(source) else source)
         return target
+    if is_ours(source) and is_oversized(source):
+        source = host_view(source)
     if target.is_conj() or target.is_neg():
         source = source.conj() if target.is_conj() else source
         copy(private.without_lazy_flags(target), -source if target.is_neg() else source)
