@@ -29,6 +29,7 @@ let
   testTools =
     ps:
     [
+      ps.accelerate
       ps.expecttest
       ps.hypothesis
       ps.pytest

@@ -209,14 +209,12 @@ def keep_house_for_cuda():
         with torch.autocast(name):
             assert (ones @ ones).sum().item() == 64
     torch.cuda.synchronize()
-    assert not torch.cuda.is_available()
+    assert torch.cuda.is_available()
 
 
 CUDA_HABITS = {
     "housekeeping": keep_house_for_cuda,
-    "to": lambda: torch.ones(1).to("cuda"),
-    "method": lambda: torch.ones(1, device=management.get_torch_device()).cuda(),
-    "factory": lambda: torch.ones(1, device="cuda:0"),
+    "kernel": lambda: torch.cuda.current_stream().cuda_stream,
 }
 
 

@@ -137,9 +137,8 @@ def test_lack_of_host_memory_leaves_vram_alone(server, healthy, inject, times, r
 
 def test_nodes_written_for_cuda(server):
     assert server.run({"node": node("WrittenForCuda", habit="housekeeping")}).calls["gpu"]["linear"] == 2
-    for habit in ("to", "method", "factory"):
-        outcome = server.run({"node": node("WrittenForCuda", habit=habit)}, check=False)
-        assert "ComfyUI is running on Vulkan" in outcome.error
+    outcome = server.run({"node": node("WrittenForCuda", habit="kernel")}, check=False)
+    assert "ComfyUI is running on Vulkan" in outcome.error
 
 
 def test_lost_device_keeps_the_prompt_and_the_queue(server, healthy, inject):

@@ -123,14 +123,6 @@ def test_fork_rng_restores_the_state():
     assert torch.rand(3, device="vk").tolist() == first.tolist()
 
 
-def test_autocast_narrows_products_alone():
-    x = torch.eye(8).to("vk")
-    with torch.autocast("vk", dtype=torch.float16):
-        product, total = functional.linear(x, x), x + x
-    assert (product.dtype, total.dtype) == (torch.float16, torch.float32)
-    assert product.cpu().equal(torch.eye(8).half())
-
-
 def test_resizing_keeps_the_contents():
     x = torch.arange(8.0).to("vk")
     assert x.resize_(4, 8)[0].tolist() == list(range(8))

@@ -1,6 +1,7 @@
 """A PyTorch device on Vulkan. Importing this registers torch.device("vk") and torch.vk; Vulkan starts at first use."""
 
 from .backend import compatibility, devices, module, operators, private, statistics
+from .backend.cuda_alias import alias_cuda
 from .backend.devices import interruptible
 from .backend.graph import Graph, capture
 from .backend.operators.attention import int8_attention
@@ -21,6 +22,7 @@ __all__ = [
     "VulkanError",
     "VulkanUnavailable",
     "adapters",
+    "alias_cuda",
     "capture",
     "int8_attention",
     "interruptible",

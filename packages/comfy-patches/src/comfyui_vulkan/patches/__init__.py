@@ -4,6 +4,7 @@ from comfyui_vulkan.patching import Patch
 
 PATCHES = [
     Patch("startup:begin_on_the_cpu", "comfy.cli_args", required=True, on_cpu=True),
+    Patch("cuda:hide_triton", "comfy.cli_args", on_cpu=True),
     Patch("startup:create_model_folders", "folder_paths", on_cpu=True),
     Patch("startup:add_model_tools", "nodes", on_cpu=True),
     Patch("startup:shorten_collections", "nodes"),

@@ -1,22 +1,22 @@
 """Mends the places where PyTorch assumes that a device has a C++ allocator, generator or compiler."""
 
-import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import devices, module, pinning, private
+from . import autocast, devices, module, pinning, private
 from .fallback import without_kernel
-from .registry import aten, library
 
 _everything = torch.library.Library("_", "IMPL")
 _StockGenerator = torch.Generator
 
 
 def _is_ours(device: Any) -> bool:
-    return isinstance(device, int | str | torch.device) and torch.device(device).type == devices.NAME
+    named = isinstance(device, int | str | torch.device)
+    return named and torch.device(devices.unaliased(device)).type == devices.NAME
 
 
 def _allocate_storages() -> None:
@@ -84,15 +84,19 @@ def _compile_eagerly() -> None:
     private.Inductor.__call__ = compile_graph  # type: ignore[method-assign, assignment]
 
 
-def _autocast(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    dtype = torch.get_autocast_dtype(devices.NAME)
+def _open_safetensors() -> None:
+    """The package refuses a device whose name it does not know, but takes a bare index to mean the accelerator."""
+    try:
+        import safetensors.torch
+    except ImportError:
+        return
+    stock = safetensors.safe_open
 
-    def cast(value: Any) -> Any:
-        eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
-        return value.to(dtype) if eligible and _is_ours(value.device) else value
+    class safe_open:  # a class like the stock one, as annotations need
+        def __new__(cls, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
+            return stock(filename, framework, devices.index_of(device) if _is_ours(device) else device, **kwargs)
 
-    with torch.autocast(devices.NAME, enabled=False):
-        return operator(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+    safetensors.safe_open = safetensors.torch.safe_open = safe_open  # type: ignore[misc, assignment]
 
 
 def install() -> None:
@@ -102,9 +106,7 @@ def install() -> None:
     _compile_eagerly()
     pinning.install()
     torch.Generator = Generator  # type: ignore[misc]
-    _everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for packet in (
-        *(aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.scaled_dot_product_attention),
-        *(aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose1d, aten.convolution),
-    ):
-        library.impl(packet.default, functools.partial(_autocast, packet.default), "AutocastPrivateUse1")
+    autocast.install()
+    _open_safetensors()
+    # transformers would look for compiled kernels for a model's device, and refuses one that it does not know.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -55,9 +56,23 @@ _change_listeners: list[Callable[[], None]] = []
 adapters = functools.cache(selection.chosen)
 
 
+ALIASES: set[str] = set()
+"""Other types of device that mean this one."""
+
+
+def unaliased(device: Any) -> Any:
+    """Anything but a device under an alias is returned as it is."""
+    if type(device) is str:
+        kind, colon, index = device.partition(":")
+        return NAME + colon + index if kind in ALIASES else device
+    if type(device) is torch.device and device.type in ALIASES:
+        return torch.device(NAME, device.index)
+    return device
+
+
 def index_of(device: DeviceLike) -> int:
     if not isinstance(device, int):
-        device = torch.device(NAME if device is None else device)
+        device = torch.device(NAME if device is None else unaliased(device))
         if device.type != NAME:
             raise ValueError(f"Expected a {NAME} device, but got {device}.")
         device = device.index or 0

@@ -112,7 +112,7 @@ def reset() -> None:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, torch.bfloat16]
+    return [torch.float16, torch.bfloat16, torch.float32]
 
 
 # Random numbers come from the CPU's generator, so that a seed gives the same ones on both.

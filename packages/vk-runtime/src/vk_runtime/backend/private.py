@@ -6,11 +6,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils import _pytree, backend_registration
+from torch.utils import _device, _pytree, backend_registration
 
 Operator = torch._ops.OpOverload
 Inductor = torch._TorchCompileInductorWrapper
 """The default backend of torch.compile."""
+DeviceContext = _device.DeviceContext
+"""What torch.set_default_device() and `with torch.device(...)` make."""
 
 from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
 map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
@@ -29,6 +31,11 @@ def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
 
 def register_device(name: str, module: ModuleType) -> None:
     backend_registration._setup_privateuseone_for_python_backend(name, module)
+
+
+def start_cuda() -> None:
+    """What PyTorch calls before the first use of a CUDA device."""
+    torch.cuda._lazy_init()
 
 
 def schema(operator: Operator) -> Any:
