@@ -12,7 +12,6 @@ import socket
 import subprocess
 import sys
 import time
-import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +19,7 @@ import psutil
 import pytest
 import requests
 
+from packs.wheels import write_wheel
 from scripts.provision import NATIVE, ROOT
 
 PROBE_NODE = """
@@ -102,16 +102,6 @@ def container(evaluate, tools, tmp_path):
     if refusal and not os.environ.get("CI"):
         pytest.skip(f"this system allows no user namespace: {refusal}")
     return container
-
-
-def write_wheel(folder, name, version, requires=()):
-    folder.mkdir(parents=True, exist_ok=True)
-    metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}", *(f"Requires-Dist: {r}" for r in requires)]
-    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr(f"{name}/__init__.py", "")
-        wheel.writestr(f"{name}-{version}.dist-info/METADATA", "\n".join(metadata))
-        wheel.writestr(f"{name}-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        wheel.writestr(f"{name}-{version}.dist-info/RECORD", "")
 
 
 def write_node(folder, requirements, code="NODE_CLASS_MAPPINGS = {}"):

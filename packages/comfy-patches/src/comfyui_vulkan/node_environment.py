@@ -20,11 +20,11 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from comfyui_vulkan.log import PREFIX
+from comfyui_vulkan.node_requirements import Requirements, read_requirements
 from comfyui_vulkan.session import Session
 
 
@@ -40,6 +40,12 @@ def _installed_versions() -> dict[str, Version]:
         except (InvalidVersion, TypeError):
             continue  # pip ignores such a distribution too.
     return versions
+
+
+def _is_standard_library(folder: Path) -> bool:
+    modules = Path(sysconfig.get_path("stdlib")).resolve()
+    compiled = [sysconfig.get_config_var("DESTSHARED"), modules / "lib-dynload", Path(sys.base_exec_prefix, "DLLs")]
+    return folder.resolve() in [modules, *(Path(each).resolve() for each in compiled if each)]
 
 
 class NodeEnvironment:
@@ -58,7 +64,10 @@ class NodeEnvironment:
             if link.is_symlink():
                 link.unlink()
         venv.create(self.root, symlinks=os.name != "nt")
+        (self.root / "installed").mkdir(exist_ok=True)
         inherited = [entry for entry in sys.path if Path(entry).is_absolute() and Path(entry).is_dir()]
+        # To build a package, pip takes all that this file lists off the path.
+        inherited = [entry for entry in inherited if not _is_standard_library(Path(entry))]
         search_last = f"import sys; sys.path.remove({self.packages!a}); sys.path.append({self.packages!a})"
         Path(self.packages, "provided.pth").write_text("\n".join([*inherited, search_last, ""]))
 
@@ -77,37 +86,55 @@ class NodeEnvironment:
 
     def install(self, requirements: Path, owner: str) -> None:
         """Installs a requirements file once. After a failure ComfyUI still starts, and the next start tries again."""
-        content = requirements.read_bytes()
-        record = self.root / "installed" / hashlib.sha256(content + self.constraints.encode()).hexdigest()
-        if record.exists():
+        try:
+            wanted = read_requirements(requirements, self.provided)
+        except OSError as error:
+            _say(f"{owner} may fail to load, as its requirements cannot be read: {error}")
+            return
+        missing = [package for package in wanted.packages if not self._record(wanted, package, owner).exists()]
+        if not missing:
             return
         _say(f"Installing the requirements of {owner} into {self.root}")
-        lines = content.decode("utf-8-sig", errors="replace").splitlines()
-        kept = [line for line in lines if not self._would_replace(line, owner)]
-        with tempfile.TemporaryDirectory() as scratch:
-            listing = requirements
-            if kept != lines:
-                listing = Path(scratch, requirements.name)
-                listing.write_text("\n".join(kept), encoding="utf-8")
-            command = [str(self.python), "-m", "pip", "install", "--disable-pip-version-check", "--retries", "1"]
-            result = subprocess.run([*command, "-r", listing], cwd=requirements.parent, stdin=subprocess.DEVNULL)
-        if result.returncode:
-            _say(f"pip could not install {requirements}, for the reason above. {owner} may fail to load.")
-            return
-        record.parent.mkdir(exist_ok=True)
-        record.touch()
+        for pin, version in wanted.overruled:
+            _say(f"{owner} asks for {pin}, and gets the {pin.name} {version} that ComfyUI runs on.")
+        log = self.root / "logs" / f"{owner}.log"
+        log.parent.mkdir(exist_ok=True)
+        log.write_bytes(b"")
 
-    def _would_replace(self, line: str, owner: str) -> bool:
-        """Nodes often pin versions that they do not need. One such line must not cost them their other packages."""
-        try:
-            wanted = Requirement(line.partition(" #")[0].strip())
-        except InvalidRequirement:
-            return False  # An option, a path or a comment: pip's business.
-        version = self.provided.get(canonicalize_name(wanted.name))
-        if version is None or (not wanted.url and wanted.specifier.contains(version, prereleases=True)):
-            return False
-        _say(f"{owner} asks for {wanted}, and gets the {wanted.name} {version} that ComfyUI runs on.")
-        return True
+        def installs(packages: list[str]) -> bool:
+            if succeeded := self._run_pip(wanted, packages, requirements.parent, log):
+                for package in packages:
+                    self._record(wanted, package, owner).touch()
+            return succeeded
+
+        if installs(missing):
+            return
+        # One package that cannot be had must not cost the others. Without a connection, each try would only time out.
+        is_offline = "Retrying (Retry(total=0" in log.read_text(encoding="utf-8", errors="replace")
+        if len(missing) > 1 and not is_offline:
+            missing = [package for package in missing if not installs([package])]
+        if missing:
+            cause = " It could not reach a package index." if is_offline else ""
+            _say(f"{owner} may fail to load, as pip could not install {', '.join(missing)}.{cause} See {log}")
+
+    def _record(self, wanted: Requirements, package: str, owner: str) -> Path:
+        """A file that exists once the package has been installed."""
+        key = "\n".join([owner, package, *wanted.options, *wanted.constraints, self.constraints])
+        return self.root / "installed" / hashlib.sha256(key.encode(errors="replace")).hexdigest()
+
+    def _run_pip(self, wanted: Requirements, packages: list[str], folder: Path, log: Path) -> bool:
+        with tempfile.TemporaryDirectory() as scratch, log.open("ab") as output:
+            listing, constraints = Path(scratch, "requirements.txt"), Path(scratch, "constraints.txt")
+            listing.write_text("\n".join([*wanted.options, *packages]), encoding="utf-8-sig")
+            constraints.write_text(self.constraints + "\n".join(wanted.constraints), encoding="utf-8-sig")
+            command = [self.python, "-m", "pip", "install", "--disable-pip-version-check", "--retries", "1"]
+            command += ["-r", listing, "-c", constraints]
+            # Those in pip's settings would also bind the tools with which a package is built, in a place of their own.
+            variables = {"PIP_CONSTRAINT": os.devnull, **os.environ}
+            done = subprocess.run(
+                command, cwd=folder, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        return not done.returncode
 
 
 def _enabled_nodes() -> Iterator[Path]:
