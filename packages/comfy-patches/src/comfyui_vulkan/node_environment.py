@@ -185,7 +185,10 @@ def _restart_through_launcher() -> None:
         scratch.cleanup()
         if asked:
             os.chdir(directory)
-            os.execve(command[0], command, variables)
+            if os.name == "nt":  # whose exec splits arguments at spaces, and crashes when it is given variables
+                subprocess.Popen(command, env=variables)
+            else:
+                os.execve(command[0], command, variables)
 
 
 def activate(session: Session) -> None:
