@@ -57,6 +57,12 @@ def models(session: nox.Session) -> None:
 
 
 @nox.session
+def upstream(session: nox.Session) -> None:
+    """Say which patches fit the ComfyUI in the folder after `--`, and compare the models with it."""
+    session.run("python", "-m", "benchmarks.upstream", *session.posargs)
+
+
+@nox.session
 def cards(session: nox.Session) -> None:
     """Compile the kernels for AMD and Intel cards without one, count their instructions, and execute AMD's code."""
     session.run("python", "-m", "benchmarks.cards", *session.posargs)

@@ -20,10 +20,13 @@
   vulkanSupport ? true,
   extraPythonPackages ? _: [ ],
   withTestTools ? false,
+  # Another ComfyUI's tree, and the wheels that it needs in other versions, in the form of requirements.toml.
+  comfyuiSource ? null,
+  comfyuiWheels ? { },
 }:
 let
   pin = (lib.importTOML ../pins.toml).comfyui;
-  python = callPackage ./python.nix { inherit python3 vulkanSupport; };
+  python = callPackage ./python.nix { inherit comfyuiWheels python3 vulkanSupport; };
   inherit (python.pkgs.comfyui-vulkan) version meta;
 
   testTools =
@@ -48,17 +51,19 @@ let
     ps:
     [ ps.comfyui-vulkan ]
     ++ lib.attrVals (required ps (lib.importTOML ./requirements.toml).comfyui) ps
+    ++ lib.attrVals (lib.attrNames comfyuiWheels) ps
     ++ lib.optionals withTestTools (testTools ps)
     ++ extraPythonPackages ps
   );
 
-  source = fetchFromGitHub {
+  pinnedSource = fetchFromGitHub {
     owner = "Comfy-Org";
     repo = "ComfyUI";
     inherit (pin) rev;
     hash = pin.narHash;
   };
-  comfyui = runCommand "comfyui-${pin.version}" { } ''
+  source = if comfyuiSource == null then pinnedSource else comfyuiSource;
+  comfyui = runCommand "comfyui-${if comfyuiSource == null then pin.version else "overridden"}" { } ''
     cp -r --no-preserve=mode ${source} $out
     ${python3.interpreter} -m compileall -q --invalidation-mode unchecked-hash $out
   '';

@@ -5,6 +5,7 @@
   python3,
   fetchPypi,
   vulkanSupport,
+  comfyuiWheels,
 }:
 let
   pins = lib.importTOML ../pins.toml;
@@ -16,6 +17,8 @@ let
   resolve = ps: map (requirement: ps.${nameOf requirement});
 
   hasKornia = lib.meta.availableOn stdenv.hostPlatform python3.pkgs.kornia-rs;
+
+  pinnedWheels = removeAttrs (lib.importTOML ./requirements.toml).wheels (lib.optional hasKornia "kornia");
 
   wheels =
     final: _prev:
@@ -34,7 +37,7 @@ let
         };
         dependencies = resolve final (wheel.requires or [ ]);
       }
-    ) (removeAttrs (lib.importTOML ./requirements.toml).wheels (lib.optional hasKornia "kornia"));
+    ) (lib.recursiveUpdate pinnedWheels comfyuiWheels);
 
   ours =
     final: _prev:

@@ -10,7 +10,10 @@ from pathlib import Path
 from types import CodeType
 from typing import get_args
 
-from comfyui_vulkan import node_environment, patching
+import platformdirs
+
+from comfyui_vulkan import node_environment, patching, releases
+from comfyui_vulkan.log import PREFIX
 from comfyui_vulkan.patches import PATCHES
 from comfyui_vulkan.session import Mode, Session
 
@@ -19,7 +22,7 @@ def prepare(session: Session, flags: Sequence[str] = ()) -> None:
     """Makes ComfyUI importable in this process, patched, and configured by its command-line `flags`."""
     if session.data:
         _redirect_bytecode(session.comfyui, session.data / "python" / "bytecode")
-        flags = [*_use_data_folder(session.data), *flags]
+        flags = [*_use_data_folder(session.data, session.release), *flags]
     sys.argv = [str(session.comfyui / "main.py"), *flags]
     sys.path.insert(0, str(session.comfyui))
     patching.install(PATCHES, session)
@@ -29,11 +32,13 @@ def prepare(session: Session, flags: Sequence[str] = ()) -> None:
     comfy.options.enable_args_parsing()
 
 
-def _use_data_folder(data: Path) -> list[str]:
+def _use_data_folder(data: Path, release: str | None) -> list[str]:
     """Creates the folder, and returns the flags that keep ComfyUI from writing anywhere else."""
     for name in ("custom_nodes", "input", "output", "user"):
         (data / name).mkdir(parents=True, exist_ok=True)
-    flags = ["--base-directory", str(data), "--database-url", f"sqlite:///{data / 'user' / 'comfyui.db'}"]
+    # A newer ComfyUI migrates its database, which the pinned one then cannot open.
+    database = data / "user" / (f"comfyui-{release}.db" if release else "comfyui.db")
+    flags = ["--base-directory", str(data), "--database-url", f"sqlite:///{database}"]
     if (model_paths := data / "extra_model_paths.yaml").is_file():
         flags += [f"--extra-model-paths-config={model_paths}"]
     return flags
@@ -60,6 +65,14 @@ def _folder(text: str) -> Path:
     return Path(text).expanduser().resolve()
 
 
+def _session(mode: Mode, comfyui: str) -> Session:
+    data = _folder(named) if (named := os.environ.get("COMFYUI_VULKAN_DATA")) else None
+    if not releases.is_release(comfyui):
+        return Session(mode, _folder(comfyui), data)
+    data = data or platformdirs.user_data_path("comfyui-vulkan", appauthor=False)  # or models would go with a release
+    return Session(mode, releases.prepare(comfyui, data / "releases"), data, release=comfyui)
+
+
 def main() -> None:
     if sys.argv[1:2] == ["tune"]:
         from comfyui_vulkan import tune  # imports PyTorch, which otherwise ComfyUI must do first
@@ -83,10 +96,9 @@ def main() -> None:
     )
     parser.add_argument(
         "--comfyui",
-        metavar="DIR",
-        type=_folder,
+        metavar="DIR|latest|vX.Y.Z",
         default=os.environ.get("COMFYUI_PATH") or None,
-        help="the folder that holds ComfyUI's main.py (default: COMFYUI_PATH)",
+        help="the folder that holds ComfyUI's main.py (default: COMFYUI_PATH), or a release to fetch",
     )
     options, flags = parser.parse_known_args()
     if {"-h", "--help"} & set(flags):
@@ -95,13 +107,13 @@ def main() -> None:
             return
     if options.comfyui is None:
         parser.error("say where ComfyUI is, with --comfyui DIR or COMFYUI_PATH")
-    if not all((options.comfyui / name).exists() for name in ("main.py", "comfy")):
-        parser.error(f"{options.comfyui} is not a ComfyUI folder: it must hold main.py and comfy/")
-
-    data = os.environ.get("COMFYUI_VULKAN_DATA")
-    session = Session(options.vulkan, options.comfyui, _folder(data) if data else None)
     try:
+        session = _session(options.vulkan, options.comfyui)
+        if not all((session.comfyui / name).exists() for name in ("main.py", "comfy")):
+            parser.error(f"{session.comfyui} is not a ComfyUI folder: it must hold main.py and comfy/")
         prepare(session, flags)
+    except releases.ReleaseError as error:
+        sys.exit(f"{PREFIX} {error}")
     except OSError as error:
         parser.error(f"cannot create the data folder that COMFYUI_VULKAN_DATA names: {error}")
     node_environment.activate(session)

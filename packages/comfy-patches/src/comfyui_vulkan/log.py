@@ -1,6 +1,7 @@
 """Our lines in ComfyUI's log, each marked as ours."""
 
 import logging
+import sys
 
 PREFIX = "[comfyui-vulkan]"
 
@@ -13,3 +14,8 @@ def _mark(record: logging.LogRecord) -> bool:
 
 
 log.addFilter(_mark)
+
+
+def say(message: str) -> None:
+    """For the time before ComfyUI has set up logging."""
+    print(f"{PREFIX} {message}", file=sys.stderr, flush=True)

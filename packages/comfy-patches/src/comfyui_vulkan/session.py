@@ -23,6 +23,7 @@ class Session:
     mode: Mode
     comfyui: Path
     data: Path | None = None
+    release: str | None = None  # "latest" or a tag, if we have fetched this ComfyUI
     aside: dict[str, str] = field(default_factory=dict)  # the patches that have stood aside, wholly or in part, and why
     reported: set[str] = field(default_factory=set)  # those that the log has named
     guards: WeakSet[Guard] = field(default_factory=WeakSet)
