@@ -1,6 +1,5 @@
 """ComfyUI's Train LoRA node."""
 
-
 import torch
 from comfy_extras import nodes_train
 

@@ -182,15 +182,15 @@ void update_row_max() {
     }
 }
 
-// Each thread keeps its own share of the row sum until the end. It sums P as rounded, since RDNA4 truncates to bf16.
+// Each thread keeps its own share of the row sum until the end.
 Half p_element(uint i, uint j, uint e) {
     float score = scores[i][j][e], most = row_max[i][SLOT_OF[e]];
     // The shorter form loses digits where scores are large, though far fewer than int8 has lost there.
-    Half p = Half(exp2(INT8 == 1 && MASK == 0
+    float p = exp2(INT8 == 1 && MASK == 0
         ? fma(score, descale[i][j] * exponent_scale, -most * exponent_scale)
-        : (score * descale[i][j] - most) * exponent_scale));
-    row_sum[i][SLOT_OF[e]] += float(p);
-    return p;
+        : (score * descale[i][j] - most) * exponent_scale);
+    row_sum[i][SLOT_OF[e]] += p;
+    return Half(p);
 }
 
 FragmentP p_fragment(uint i, uint j) {
@@ -221,6 +221,20 @@ void multiply_pv() {
     }
 }
 
+// Values load while keys are multiplied, and the next keys while values are, so the two share their registers.
+void attend_to_tile(uint first_key, bool may_mask) {
+    store_keys();
+    prefetch_values(first_key);
+    barrier();
+    multiply_qk(first_key);
+    if (may_mask && needs_masking(first_key)) apply_mask(first_key);
+    update_row_max();
+    store_values();
+    if (first_key + TILE_N < end_key) prefetch_keys(first_key + TILE_N);
+    barrier();
+    multiply_pv();
+}
+
 void main() {
     for (uint place = thread; place < COORDINATES; place += THREADS) coordinates[place] = float(place);
     prefetch_keys(0);
@@ -231,19 +245,12 @@ void main() {
         UNROLLED(v, V_FRAGMENTS) outputs[i][v] = FloatAccumulator(0.0);
     }
 
-    // Values load while keys are multiplied, and the next keys while values are, so the two share their registers.
-    for (uint first_key = 0; first_key < end_key; first_key += TILE_N) {
-        store_keys();
-        prefetch_values(first_key);
-        barrier();
-        multiply_qk(first_key);
-        if (needs_masking(first_key)) apply_mask(first_key);
-        update_row_max();
-        store_values();
-        if (first_key + TILE_N < end_key) prefetch_keys(first_key + TILE_N);
-        barrier();
-        multiply_pv();
-    }
+    // Tiles that need no masking get a loop of their own, as that code takes registers even where it is skipped.
+    uint first_key = 0;
+#if SPLITS_LOOP && !MASK
+    for (; first_key < end_key && !needs_masking(first_key); first_key += TILE_N) attend_to_tile(first_key, false);
+#endif
+    for (; first_key < end_key; first_key += TILE_N) attend_to_tile(first_key, true);
 
     uvec2 end = uvec2(V_SIZE, args.queries - first_query);
     UNROLLED(i, OWN_M) reduce_rows(row_sum[i], true);

@@ -89,6 +89,7 @@ def _mma(plan: Plan, engines: Engines, block: MmaBlock, qk_size: int, v_size: in
         "TILE_N": block.n,
         "K_CHUNKS": k_chunks,
         "K_PITCH": k_chunks + 1,
+        "SPLITS_LOOP": adapter.kind != "cpu",  # which takes twice as long to compile it
         "K_START": k_start,
         "SHARED_QUERIES": block.shared_queries,
         "V_CHUNKS": v_chunks,

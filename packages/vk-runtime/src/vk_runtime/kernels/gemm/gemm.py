@@ -48,7 +48,11 @@ def gemm(
     defines = a.named_defines("a") | b.named_defines("b") | engine.defines
     if m <= MOST_GEMV_ROWS and schedule is None and not engine.is_int8:
         traffic = BYTE_COST * batches * k * (m * a.element_bytes + n * b.element_bytes)
-        plan.launch(_gemv(plan, problem, kind, label, traffic, arguments, defines), out, epilogue)
+        plan.launch(
+            _gemv(plan, problem, b.span if k % (b.span * CHUNK) == 0 else 1, kind, label, traffic, arguments, defines),
+            out,
+            epilogue,
+        )
         return
 
     tile, splits = (
@@ -88,6 +92,7 @@ def gemm(
 def _gemv(
     plan: Plan,
     problem: Problem,
+    span: int,
     kind: str,
     label: str,
     cost: float,
@@ -96,7 +101,11 @@ def _gemv(
 ) -> Kernel:
     (batches, m, n, k), threads = problem, 256
     lanes = 4 if k <= 16 * CHUNK else 32
-    while lanes < threads and lanes * 2 * CHUNK <= k and batches * n * lanes < 4096 * plan.adapter.compute_units:
+    while (
+        lanes < threads
+        and lanes * span * 2 * CHUNK <= k
+        and batches * n * lanes * ceil_div(span, 2) < 4096 * plan.adapter.compute_units
+    ):
         lanes *= 2
     tiles_n = ceil_div(n, 4 * threads // lanes)
     return Kernel(
@@ -106,7 +115,7 @@ def _gemv(
         groups=batches * tiles_n,
         cost=cost,
         arguments=arguments | {"tiles": Divisor(tiles_n)},
-        defines=defines | {"SPAN": 1, "LANES": lanes, "TILE_M": 1 << (m - 1).bit_length()},
+        defines=defines | {"SPAN": span, "LANES": lanes, "TILE_M": 1 << (m - 1).bit_length()},
         threads=threads,
     )
 

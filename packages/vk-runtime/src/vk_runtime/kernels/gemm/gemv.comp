@@ -1,4 +1,5 @@
-// The GEMM for a few rows of A, whose speed is that of reading B once. LANES threads share the K of four columns.
+// The GEMM for a few rows of A, whose speed is that of reading B once. LANES threads share the K of four columns,
+// and take SPAN consecutive chunks at a time.
 
 #include "operands.glsl"
 #define LANE_VALUE vec4

@@ -33,6 +33,8 @@ class Loader:
     arguments: Mapping[str, Argument]
     defines: Mapping[str, Define] = field(default_factory=dict)
     element_bytes: float = 2.0
+    span: int = 1
+    """How many consecutive chunks share their scales. A thread that takes them together decodes those once."""
 
     def named_arguments(self, name: str) -> dict[str, Argument]:
         return {f"{name}_{key}": value for key, value in self.arguments.items()}

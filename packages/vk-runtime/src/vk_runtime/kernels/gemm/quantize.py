@@ -25,6 +25,7 @@ LONGEST_ROW = 32768  # a workgroup holds a row in its registers
 SEGMENT = 16
 """The elements that a thread rotates, and the bytes that an int8 engine loads, at once."""
 _FEWEST_THREADS, _MOST_LANES = 128, 256
+_INTERLEAVES = True
 _HERE = Path(__file__).parent
 
 
@@ -59,12 +60,13 @@ def quantize(
     """
     batches, rows, k = shape
     padded = round_up(k, max(rotation, multiple))
-    rounds = ceil_div(padded, SEGMENT * _MOST_LANES)
-    lanes = round_up(ceil_div(padded, SEGMENT * rounds), ceil_div(rotation, SEGMENT))
+    interleaved = rotation == 256 and _INTERLEAVES
+    rounds = round_up(ceil_div(padded, SEGMENT * _MOST_LANES), 4 if interleaved else 1)
+    lanes = round_up(ceil_div(padded, SEGMENT * rounds), 4 if interleaved else ceil_div(rotation, SEGMENT))
     group_rows = round_up(max(1, _FEWEST_THREADS // lanes), rows_per_scale)
     codes = plan.empty((batches, rows, padded), torch.int8)
     scales = plan.empty((batches, ceil_div(rows, rows_per_scale)), torch.float32)
-    words, row_groups = View(codes.slot, torch.int32, (codes.count // 4,), (1,)), ceil_div(rows, group_rows)
+    row_groups = ceil_div(rows, group_rows)
 
     arguments: dict[str, Argument] = {"rows": rows, "k": k, "row_words": padded // 4, "groups": Divisor(row_groups)}
     defines: dict[str, Define] = {
@@ -74,6 +76,7 @@ def quantize(
         "STAGES": rotation.bit_length() // 2,
         "ROWS_PER_SCALE": rows_per_scale,
         "PADDED": k < SEGMENT * lanes * rounds,
+        "INTERLEAVED": interleaved,
         "CENTRED": mean is not None,
     }
     for name, loader in {"source": source, "mean": mean}.items():
@@ -86,7 +89,7 @@ def quantize(
         f"quantize {batches * rows}x{k} from {source.element_bytes * 8:.2g} bits",
         groups=batches * row_groups,
         cost=BYTE_COST * codes.count * (1 + source.element_bytes),
-        arguments=arguments | {"codes": Write(words)},
+        arguments=arguments | {"codes": Write(codes)},
         defines=defines,
         threads=group_rows * lanes,
     )
