@@ -6,6 +6,7 @@ instruction slot, and executes AMD's code in an emulator. Fails on a spill or a 
 
 import argparse
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -59,7 +60,8 @@ def main() -> int:
             command = [*python, "-m", __package__, *sys.argv[1:], "--inside", name, release]
             child = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, check=False)
             sys.stderr.writelines(line for line in child.stderr.splitlines(True) if not _SHIM_CHATTER.match(line))
-            failed += [f"{name} on {release}"] * bool(child.returncode)
+            crash = f" (the driver crashed: {signal.Signals(-child.returncode).name})" if child.returncode < 0 else ""
+            failed += [f"{name} on {release}{crash}"] * bool(child.returncode)
     print(f"\nFailed: {', '.join(failed)}" if failed else "\nAll passed.")
     return int(bool(failed))
 

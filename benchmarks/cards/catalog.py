@@ -57,21 +57,25 @@ def _low_bit(dtype: torch.dtype, name: str, rows: int) -> Callable[[], object]:
 
 def _of_engine(engine: Choice, tuning: bool) -> Iterator[Entry]:
     on = functools.partial(_on, engine.dtype)
-    tiled = choices.with_tiles(engine, tuning)
-    for choice in tiled:
+    for choice in choices.with_tiles(engine, tuning):
         yield Entry("gemm", on(F.linear, (4096, 3072), (3840, 3072), (3840,)), choice)
-        yield Entry("conv", on(F.conv2d, (2, 320, 64, 64), (320, 320, 3, 3), (320,), padding=1), choice)
+        if not engine.engine.is_int8:
+            yield Entry("conv", on(F.conv2d, (2, 320, 64, 64), (320, 320, 3, 3), (320,), padding=1), choice)
     best = choices.with_tiles(engine, False)[0]
     yield Entry("gemm-gated", on(_gated, (4096, 3072), (3072, 3072), (3072,)), best)
-    yield Entry("gemm-unaligned", on(torch.bmm, (8, 333, 77), (8, 77, 91)), best)
-    yield Entry("conv-4-channels", on(F.conv2d, (2, 4, 64, 64), (320, 4, 3, 3), (320,), padding=1), best)
-    yield Entry("conv-3d", on(F.conv3d, (1, 96, 6, 120, 208), (96, 96, 3, 3, 3), padding=(0, 1, 1)), best)
-    yield Entry("conv-transposed", on(F.conv_transpose2d, (1, 128, 64, 64), (128, 128, 4, 4), stride=2), best)
+    if engine.engine.is_int8:
+        for depth in (320, 1280, 5120, 12288, 16384):
+            yield Entry(f"quantize-{depth}", on(F.linear, (4096, depth), (3840, depth)), best)
+    else:
+        yield Entry("gemm-unaligned", on(torch.bmm, (8, 333, 77), (8, 77, 91)), best)
+        yield Entry("conv-4-channels", on(F.conv2d, (2, 4, 64, 64), (320, 4, 3, 3), (320,), padding=1), best)
+        yield Entry("conv-3d", on(F.conv3d, (1, 96, 6, 120, 208), (96, 96, 3, 3, 3), padding=(0, 1, 1)), best)
+        yield Entry("conv-transposed", on(F.conv_transpose2d, (1, 128, 64, 64), (128, 128, 4, 4), stride=2), best)
     if engine.dtype != torch.float32:
         for name in weights(256, 3072, engine.dtype):
             yield Entry(f"lowbit-{name}", _low_bit(engine.dtype, name, 256), best)
     for size in sorted({40, 80, *HEAD_SIZES}):
-        attend = functools.partial(on, F.scaled_dot_product_attention, *[(1, 8, 1000, size)] * 3)
+        attend = functools.partial(on, engine.attention, *[(1, 8, 1000, size)] * 3)
         for choice in choices.with_blocks(engine, size, tuning):
             yield Entry(f"attention-{size}", attend(), choice)
         for choice in choices.with_blocks(engine, size, False):

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 import qlinear_op
 from vk_runtime import VulkanError
+from vk_runtime.kernels.gemm.engines import PACKED_FP16
 
 from . import choices, counts
 from .catalog import weights
@@ -52,13 +53,15 @@ def _of_engine(engine: Choice) -> Iterator[Case]:
         assert tile
         m, n, k = tile.m + 5, tile.n + 8, max(2 * tile.k, 64) + 24
         yield _case("gemm", choice, F.linear, (m, k), (n, k), (n,))
-        yield _case(
-            "conv", choice, functools.partial(F.conv2d, padding=1), (2, 16, m // 14 + 1, 7), (n, 16, 3, 3), (n,)
-        )
+        if not engine.engine.is_int8:
+            image, filters = (2, 16, m // 14 + 1, 7), (n, 16, 3, 3)
+            yield _case("conv", choice, functools.partial(F.conv2d, padding=1), image, filters, (n,))
     best = tiled[0]
     yield _case("gemm-whole", best, F.linear, (40, _FLUSH_DEPTH), (48, _FLUSH_DEPTH))
-    yield _case("gemm-unaligned", best, torch.bmm, (2, 37, 45), (2, 45, 19))
-    yield _case("conv-strided", best, functools.partial(F.conv2d, stride=2), (1, 3, 13, 11), (10, 3, 3, 3))
+    yield _case("gemm-odd", best, F.linear, (37, 45), (19, 45))
+    if not engine.engine.is_int8:
+        yield _case("gemm-batched", best, torch.bmm, (2, 37, 45), (2, 45, 19))
+        yield _case("conv-strided", best, functools.partial(F.conv2d, stride=2), (1, 3, 13, 11), (10, 3, 3, 3))
     if engine.engine.scales(torch.bfloat16):
         yield _case("gemm", replace(best, dtype=torch.bfloat16), F.linear, (37, 72), (24, 72))
     if engine.dtype != torch.float32:
@@ -69,7 +72,7 @@ def _of_engine(engine: Choice) -> Iterator[Case]:
         for choice in choices.with_blocks(engine, size, tuning=False):
             assert choice.block
             queries, keys = choice.block.m + 3, 141
-            attend = functools.partial(F.scaled_dot_product_attention, is_causal=size == 80)
+            attend = functools.partial(choice.attention, is_causal=size == 80)
             mask = [(queries, keys)] * (size == 64)
             name = f"attention-{size}{ {64: '-masked', 80: '-causal'}.get(size, '') }"
             yield _case(name, choice, attend, (1, 2, queries, size), *[(1, 2, keys, size)] * 2, *mask)
@@ -97,8 +100,12 @@ def error_of(card: Card, case: Case) -> float:
 
 
 def _tolerance(choice: Choice) -> float:
-    """Of the largest result: its own rounding and that of weights to 16 bits, or else the noise of fp32 sums."""
-    return max(torch.finfo(choice.dtype).eps, 4e-6)
+    """Of the largest result. It covers the result's rounding and that of weights to 16 bits, or the noise of fp32 sums.
+
+    int8 adds its codes' steps, and the packed engine a rounding to fp16 after every product.
+    """
+    added = 0.025 if choice.engine.is_int8 else 2e-3 if choice.engine is PACKED_FP16 else 0
+    return max(torch.finfo(choice.dtype).eps, 4e-6) + added
 
 
 def cases() -> Iterator[Case]:
@@ -139,7 +146,7 @@ def _main_loops(length: int) -> Iterator[Case]:
         yield _case(f"ceiling-gemm {best}", best, F.linear, (16, length), (16, length))
         for choice in choices.with_blocks(engine, 128, tuning=False):
             shapes = (1, 16, 128), (1, length, 128), (1, length, 128)
-            yield _case(f"ceiling-attention-128 {choice}", choice, F.scaled_dot_product_attention, *shapes)
+            yield _case(f"ceiling-attention-128 {choice}", choice, choice.attention, *shapes)
 
 
 def print_ceilings(card: Card, only: str) -> None:

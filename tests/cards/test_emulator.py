@@ -38,6 +38,14 @@ def test_an_instruction(instruction, a, b, expected):
     assert run(f"v_mov_b32 v2, {a:#x}", f"v_mov_b32 v3, {b:#x}", instruction)[0] == [expected % 2**32] * 64
 
 
+def test_a_reduction_across_a_wave():
+    steps = ["quad_perm:[1,0,3,2]", "quad_perm:[2,3,0,1]", "row_half_mirror", "row_mirror"]
+    controls = [*(f"{step} row_mask:0xf" for step in steps), "row_bcast:15 row_mask:0xa", "row_bcast:31 row_mask:0xc"]
+    sums = [f"v_add_u32_dpp v1, v1, v1 {control} bank_mask:0xf" for control in controls]
+    results, _ = run("v_mov_b32 v1, v0", *sums, "v_readlane_b32 s4, v1, 63", "v_mov_b32 v1, s4", generation=9)
+    assert results == [sum(range(64))] * 64
+
+
 @pytest.mark.parametrize(("generation", "upper_half"), [(8, 0), (9, 0), (10, 0x1234)])
 def test_a_half_result_keeps_the_other_half_only_on_rdna(generation, upper_half):
     results, _ = run("v_mov_b32 v1, 0x12345678", "v_cvt_f16_f32_e32 v1, 1.0", generation=generation)

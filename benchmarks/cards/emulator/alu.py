@@ -213,28 +213,6 @@ def _vector(instruction: Instruction, stem: str, types: list[str], generation: i
                 for pair in ([target, *sources], [*sources, target])
             ]
         )
-    if stem in ("readlane", "readfirstlane"):
-
-        def pick(waves: Waves) -> Array:
-            lane = waves.read(sources[1], U32) if sources[1:] else waves.active.argmax(axis=1, keepdims=True)
-            return np.take_along_axis(waves.read(sources[0], U32), lane % waves.lanes, axis=1)
-
-        return Result(target, pick)
-    if stem == "writelane":
-
-        def write_lane(waves: Waves) -> None:
-            chosen = waves.running & (np.arange(waves.lanes) == waves.read(sources[1], U32))
-            np.copyto(waves.v[target.index], waves.read(sources[0], U32), where=chosen)
-
-        return write_lane
-    if stem in ("mbcnt_lo", "mbcnt_hi"):
-
-        def count_below(waves: Waves) -> Array:
-            lanes = (np.arange(waves.lanes) - 32 * (stem == "mbcnt_hi")).clip(0, 32)
-            below = np.bitwise_count(waves.read(sources[0], U32) & (1 << lanes) - 1)
-            return below + waves.read(sources[1], U32)
-
-        return Result(target, count_below)
     return _plain(instruction, stem, types, generation)
 
 
@@ -256,7 +234,10 @@ def _scalar(instruction: Instruction, stem: str, types: list[str], generation: i
         return Result(target, lambda w: np.where(w.read(w.scc, U32), *(w.read(each, dtype) for each in sources)))
     if stem in ("bitset0", "bitset1"):
         change = OPERATIONS["or" if stem == "bitset1" else "andn2"]
-        return Result(target, lambda w: change(w.read(target, U32), 1 << (w.read(sources[0], U32) & 31)))
+        bit = OPERATIONS["lshl"]
+        return Result(
+            target, lambda w: change(w.read(target, dtype), bit(np.ones(1, dtype), w.read(sources[0], dtype)))
+        )
     shifts = re.fullmatch(r"lshl(\d)_add", stem)
     saves = stem.endswith("_saveexec")
     stem = SYNONYMS.get(stem.removesuffix("_saveexec"), stem.removesuffix("_saveexec"))

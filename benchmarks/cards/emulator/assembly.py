@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 VCC, EXEC, TTMP, SCC, NULL = 106, 126, 108, 128, 130
+SPARE = 256
+"""A vector register of the emulator's own."""
 _LITERAL, _RDNA_VOP3 = 255, 0b110101
 _NAMED = {
     "vcc": (VCC, 2),
@@ -18,7 +20,7 @@ _NAMED = {
     "null": (NULL, 2),
 }
 _REGISTER = re.compile(r"(v|s|ttmp)\[?(\d+)(?::(\d+)\])?(?:\.([lh]))?")
-_MODIFIER = re.compile(r" (?:(\w+):(\[[\d,]+\]|-?\w+)|(clamp|offen|glc|slc|dlc)\b)")
+_MODIFIER = re.compile(r" (?:(\w+):(\[[\d,]+\]|-?\w+)|(clamp|offen|row_mirror|row_half_mirror|glc|slc|dlc)\b)")
 _UNPRINTED_MOVE = re.compile(r"\(invalid instruction\) *; (d59c[04][08]..)\n.*; 000001(..)")
 _SELECTS = (
     {"DWORD": (0, 32)} | {f"WORD_{n}": (16 * n, 16) for n in range(2)} | {f"BYTE_{n}": (8 * n, 8) for n in range(4)}
@@ -74,7 +76,7 @@ def _operand(text: str, select: str) -> Operand:
 def parse(text: str) -> Instruction:
     modifiers = {name or flag: value for name, value, flag in _MODIFIER.findall(text)}
     name, _, listed = _MODIFIER.sub("", text).partition(" ")
-    opcode, encoding = re.fullmatch(r"(.+?)(?:_(e32|e64|sdwa))?", name).groups("")  # type: ignore[union-attr]
+    opcode, encoding = re.fullmatch(r"(.+?)(?:_(e32|e64|sdwa|dpp))?", name).groups("")  # type: ignore[union-attr]
     texts = listed.split(", ")
     # SDWA's selections belong to the destination and the first two sources. A carry may stand between them.
     selects = [modifiers.pop("dst_sel", "DWORD"), *["DWORD"] * (len(texts) - 1)]

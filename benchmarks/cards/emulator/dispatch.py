@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from . import alu, memory, wmma
+from . import alu, lanes, memory, wmma
 from .assembly import SCC, TTMP, VCC, Operand, listing, parse
 from .memory import GlobalMemory, SharedMemory
 from .waves import Array, Fault, Waves
@@ -63,7 +63,8 @@ def _decode(text: str, generation: int) -> _Action | None:
         first, *others = map(parse, text.split(" :: "))
         if re.match(r"ds_|flat_|global_|buffer_|s_load", text):
             return memory.decode(first)
-        action = (wmma if text.startswith("v_wmma") else alu).decode(first, generation)
+        unit = wmma if text.startswith("v_wmma") else alu
+        action = lanes.decode(first, generation) or unit.decode(first, generation)
         if others:
             action = alu.together([action, alu.decode(others[0], generation)])  # type: ignore[list-item]
     except (KeyError, ValueError, IndexError, AttributeError) as error:

@@ -13,6 +13,7 @@ from .waves import Array, Fault, Waves
 
 _BANKS = 32
 _WIDEST_LOAD = 16
+_ATOMICS = 1 << 30  # in place of a wave's number: they race with all else, but not with each other
 _OPCODE = re.compile(r"(s|ds|flat|global|buffer)_(read|load|write|store)(2|_2addr)?(st64|_stride64)?_(.+)")
 
 
@@ -50,14 +51,16 @@ class SharedMemory:
         self.cycles = self.least_cycles = 0
         """That the first wave has kept the banks busy, and that it would have without conflicts."""
 
-    def locate(self, addresses: Array, where: Array, size: int, stores: bool) -> Array:
+    def locate(self, addresses: Array, where: Array, size: int, stores: bool, atomic: bool = False) -> Array:
         addresses = addresses & 0xFFFFFFFF
         if (addresses[where] + size > self._size).any():
             raise Fault(f"shared memory is accessed past its {self._size} bytes")
         self._count_cycles(addresses[0], where[0], size)
         numbers = where.nonzero()[0]
         offsets = addresses[where] + numbers // self._waves_in_group * self._size
-        self._since_barrier.append(_Access(offsets, size, numbers, stores))
+        self._since_barrier.append(
+            _Access(offsets, size, np.full_like(numbers, _ATOMICS) if atomic else numbers, stores)
+        )
         return offsets
 
     def _count_cycles(self, addresses: Array, active: Array, size: int) -> None:
@@ -111,7 +114,15 @@ def _move(waves: Waves, contents: Array, offsets: Array, where: Array, data: Ope
         waves.write(data, loaded)
 
 
+def _raise_shared(waves: Waves, shared: SharedMemory, instruction: Instruction) -> None:
+    addresses, values = (np.broadcast_to(waves.read(each, U32), waves.active.shape) for each in instruction.operands)
+    offsets = shared.locate(addresses.astype(I64) + instruction.number("offset"), waves.active, 4, True, atomic=True)
+    np.maximum.at(shared.contents.view(U32), offsets // 4, values[waves.active])
+
+
 def decode(instruction: Instruction) -> Callable[[Waves, GlobalMemory, SharedMemory], None]:
+    if instruction.opcode == "ds_max_u32":
+        return lambda waves, _, shared: _raise_shared(waves, shared, instruction)
     if not (name := _OPCODE.fullmatch(instruction.opcode)):
         raise KeyError(instruction.opcode)
     space, verb, double, wide_stride, suffix = name.groups()

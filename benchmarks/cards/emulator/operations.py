@@ -32,7 +32,7 @@ def fused(a: Array, b: Array, c: Array) -> Array:
 
 
 def _bit_length(x: Array) -> Array:
-    return np.frexp(x.astype(np.float64))[1]
+    return np.frexp(x.view(f"u{x.itemsize}").astype(np.float64))[1]
 
 
 def _joined(high: Array, low: Array) -> Array:
@@ -129,8 +129,8 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "bfi": lambda mask, a, b: mask & a | ~mask & b,
     "bfm": lambda width, offset: _shift_left(_shift_left(np.ones_like(width), width) - 1, offset),
     "brev": lambda x: sum((x >> bit & 1) << 31 - bit for bit in range(32)),
-    "clz": lambda x: np.where(x == 0, -1, 32 - _bit_length(x.view(np.uint32))),
-    "ctz": lambda x: _bit_length((x & -x).view(np.uint32)) - 1,
+    "clz": lambda x: np.where(x == 0, -1, 8 * x.itemsize - _bit_length(x)),
+    "ctz": lambda x: _bit_length(x & -x) - 1,
     "sext": lambda x: x,
     "alignbit": lambda high, low, n: _joined(high, low) >> (n & 31),
     "alignbyte": lambda high, low, n: _joined(high, low) >> 8 * (n & 3),

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .assembly import EXEC, NULL, SCC, Operand
+from .assembly import EXEC, NULL, SCC, SPARE, Operand
 
 Array: TypeAlias = Any
 """A NumPy array, whose dtype the instruction decides."""
@@ -20,7 +20,7 @@ class Waves:
 
     def __init__(self, count: int, lanes: int) -> None:
         self.lanes = lanes
-        self.v = np.full((256, count, lanes), _UNWRITTEN, np.uint32)
+        self.v = np.full((SPARE + 1, count, lanes), _UNWRITTEN, np.uint32)
         self.s = np.full((NULL + 2, count, 1), _UNWRITTEN, np.uint32)
         self.s[NULL:] = 0
         self.truncates_halves = np.zeros((count, 1), bool)
