@@ -1,63 +1,52 @@
 """ComfyUI's own page, in headless Chromium, on our server. Screenshots go to the test's temporary folder."""
 
 import json
-import shutil
+import os
+import re
+from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from safetensors.torch import load_file
 
+from e2e.browser import dismiss, launch_browser, needs_chromium, open_and_run, open_page
 from e2e.prompts import short_prompt
 from testbed.seeded import write_lora
 from testbed.server import node
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
-expect.set_options(timeout=120_000)
+COMFYUI = Path(os.environ["COMFYUI_PATH"])
+SOFTWARE = "is a software driver, not a GPU"
+pytestmark = needs_chromium
 
 
 @pytest.fixture(scope="module")
-def page(server):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
-        context = browser.new_context(
-            viewport={"width": 1280, "height": 800},
-            reduced_motion="reduce",
-            permissions=["clipboard-read", "clipboard-write"],
-        )
-        context.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
-        context.set_default_timeout(120_000)
-        # Drawn in software, the canvas would take a core from the server.
-        calm = {"LiteGraph.Canvas.MaximumFps": 1, "Comfy.Minimap.Visible": False}
-        server.post("/settings", {"Comfy.TutorialCompleted": True, **calm})
-        page = context.new_page()
-        page.goto(server.url)
-        page.wait_for_function("() => window.app?.graph && document.querySelector('.vulkan-tab-button')")
-        yield page
-        browser.close()
+def browser():
+    with launch_browser() as browser:
+        yield browser
 
 
-def numbered(workflow):
-    """The page shows results only for nodes whose names are numbers."""
-    numbers = {name: str(number) for number, name in enumerate(workflow, 1)}
-
-    def relinked(inputs):
-        return {key: [numbers[value[0]], value[1]] if type(value) is list else value for key, value in inputs.items()}
-
-    return {numbers[name]: entry | {"inputs": relinked(entry["inputs"])} for name, entry in workflow.items()}
-
-
-def open_and_run(page, workflow, folder):
-    """Opens a workflow file, as with Ctrl+O, and presses Run."""
-    path = folder / "workflow.json"
-    path.write_text(json.dumps(numbered(workflow)))
-    page.set_input_files("#comfy-file-input", path)
-    kinds = sorted(entry["class_type"] for entry in workflow.values())
-    page.wait_for_function("kinds => `${app.graph.nodes.map(node => node.type).sort()}` == `${kinds}`", arg=kinds)
-    page.get_by_test_id("queue-button").click()
+@pytest.fixture(scope="module")
+def page(browser, server):
+    """It opens with a notice of the software driver, and none about models."""
+    page = open_page(browser, server)
+    dismiss(page, SOFTWARE)
+    expect(page.get_by_text("No models yet")).to_have_count(0)
+    return page
 
 
-def test_picture_and_panel(server, page, tmp_path):
+@pytest.fixture
+def panel(page):
+    panel = page.locator(".vulkan-panel")
+    if not panel.count():
+        page.locator(".vulkan-tab-button").click()
+    return panel
+
+
+def table(panel, title):
+    return panel.get_by_role("heading", name=title).locator("..")
+
+
+def test_picture_and_panel(page, panel, server, tmp_path):
     page.evaluate("() => app.api.addEventListener('progress', event => window.progress = event.detail)")
     workflow = short_prompt(steps=3, probes=False)
     open_and_run(page, workflow, tmp_path)
@@ -67,17 +56,78 @@ def test_picture_and_panel(server, page, tmp_path):
     page.evaluate(f"() => app.canvas.centerOnNode({save})")  # a node fetches its picture when it is drawn
     page.wait_for_function(f"() => {save}.imgs?.[0].naturalWidth == 32")
 
-    page.locator(".vulkan-tab-button").click()
-    panel = page.locator(".vulkan-panel")
-    for text in ("vk:0 llvmpipe", "passed", "Last prompt", "KSampler", "convolution"):
+    for text in ("vk:0 llvmpipe", SOFTWARE, "passed", "Last prompt: finished", "KSampler", "convolution"):
         expect(panel).to_contain_text(text)
     expect(panel.get_by_role("row", name="Tier")).to_contain_text("matrix")
+    expect(panel.get_by_role("row", name="VRAM in use")).to_contain_text(re.compile(r"[1-9][\d.]* MiB of 2.00 GiB"))
+    expect(table(panel, "Fell back to the CPU")).to_contain_text("Nothing")
+    expect(table(panel, "Models folder")).to_contain_text(str(server.data / "models"))
     expect(panel).not_to_contain_text("undefined")
     page.screenshot(path=tmp_path / "panel.png")
 
-    page.get_by_role("button", name="Copy report").click()
-    expect(panel).to_contain_text("Copied")
-    assert json.loads(page.evaluate("navigator.clipboard.readText()")) == server.get("/vulkan/status")["report"]
+
+def test_a_running_prompt_is_shown_and_then_that_it_was_cancelled(page, panel, server, tmp_path):
+    driver = panel.get_by_role("row", name="Driver").get_by_role("cell").last
+    open_and_run(page, short_prompt(steps=5000, probes=False), tmp_path)
+    driver.select_text()
+    try:
+        expect(table(panel, "A prompt is running")).to_contain_text("KSampler")
+    finally:
+        server.post("/interrupt")
+    expect(panel).to_contain_text("Last prompt: cancelled")
+    expect(panel).not_to_contain_text("A prompt is running")
+    assert page.evaluate("getSelection().toString()").strip() == driver.inner_text() != ""
+
+
+def test_a_prompt_that_ran_again_on_the_cpu_is_in_the_panel_and_the_report(page, panel, server, inject):
+    inject("exhaust_host_memory", times=2)
+    server.run(short_prompt())
+    expect(table(panel, "Fell back to the CPU")).to_contain_text("The whole promptMemory ran out")
+
+    button = panel.get_by_role("button")
+    button.evaluate("""button => {
+        window.labels = [];
+        new MutationObserver(() => labels.push(button.textContent)).observe(button, { childList: true });
+    }""")
+    button.click()
+    page.wait_for_function("() => `${labels}` == 'Copied,Copy report'")
+    text = page.evaluate("navigator.clipboard.readText()")
+    copied, status = json.loads(text), server.get("/vulkan/status")
+    assert copied.items() >= status["report"].items()
+    assert copied["last_prompt"] == status["last_prompt"]
+    assert copied["last_prompt"]["on_cpu"] == "Memory ran out"
+    assert copied["memory"][0]["total"] == 2 << 30
+    assert str(server.data) not in text
+
+
+def test_first_visit_with_ones_own_comfyui_and_no_gpu(browser, start_server, tmp_path):
+    own, models = tmp_path / "My ComfyUI", tmp_path / "<b>models"
+    own.mkdir()
+    models.mkdir()
+    for entry in COMFYUI.iterdir():
+        if entry.name not in ("models", "output"):
+            (own / entry.name).symlink_to(entry)
+    files = {"loras": "models/loras", "text_encoders": "models/clip", "ipadapter": "models/ipadapter"}
+    for folder in (*files.values(), "models/checkpoints", "output/checkpoints"):
+        (own / folder).mkdir(parents=True)
+    for folder in files.values():
+        (own / folder / "mine.safetensors").touch()
+    flags = ["--comfyui", own, "--models-directory", models]
+    flags += ["--extra-model-paths-config", COMFYUI / "extra_model_paths.yaml.example"]
+    with start_server(*map(str, flags), vulkan="auto", front_end=True) as server:
+        page = open_page(browser, server)
+        notices = page.get_by_role("alert")
+        expect(notices.filter(has_text="Running on the CPU")).to_contain_text(SOFTWARE)
+        expect(notices.filter(has_text="No models yet")).to_contain_text(str(models))
+        page.screenshot(path=tmp_path / "first.png")
+        page.context.close()
+
+        for kind in files:
+            assert server.get(f"/models/{kind}") == ["mine.safetensors"]
+        assert f"the models in {own} are used too" in server.log
+        (own / "output/checkpoints/saved.safetensors").touch()
+        assert server.get("/models/checkpoints") == ["saved.safetensors"]
+        assert [notice["title"] for notice in server.get("/vulkan/status")["notices"]] == ["Running on the CPU"]
 
 
 def test_model_tool(server, page, models, tmp_path):

@@ -5,10 +5,9 @@ from comfyui_vulkan.patching import Patch
 PATCHES = [
     Patch("startup:begin_on_the_cpu", "comfy.cli_args", required=True, on_cpu=True),
     Patch("cuda:hide_triton", "comfy.cli_args", on_cpu=True),
-    Patch("startup:create_model_folders", "folder_paths", on_cpu=True),
-    Patch("startup:add_model_tools", "nodes", on_cpu=True),
-    Patch("startup:shorten_collections", "nodes"),
-    Patch("startup:list_example_workflows", "app.custom_node_manager", on_cpu=True),
+    Patch("startup:arrange_model_folders", "folder_paths", on_cpu=True),
+    Patch("startup:read_model_paths", "utils.extra_config", on_cpu=True),
+    Patch("startup:finish_loading_nodes", "nodes", on_cpu=True),
     Patch("kitchen:add_backend", "comfy.quant_ops"),
     Patch("device:use_vulkan", "comfy.model_management", required=True),
     Patch("cuda:redirect_calls", "comfy.model_management"),

@@ -1,13 +1,14 @@
 """Flags, folders and bundled nodes. These patches run before ComfyUI imports PyTorch, so this file must not."""
 
 import gc
-import json
 import logging
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from comfyui_vulkan import model_paths
+from comfyui_vulkan.log import PREFIX, log
 from comfyui_vulkan.patching import Editor
 
 
@@ -26,61 +27,55 @@ def _is_not_about_the_probed_device(record: logging.LogRecord) -> bool:
     return not (record.module == "model_management" and str(record.msg).startswith(probed))
 
 
-def create_model_folders(folder_paths: ModuleType, edit: Editor) -> None:
-    """A new data folder shows where each kind of model goes, and ComfyUI keeps the configurations that it ships."""
-    edit.expect(folder_paths, "folder_names_and_paths", "add_model_folder_path")
+def arrange_model_folders(folder_paths: ModuleType, edit: Editor) -> None:
     if data := edit.session.data:
-        folder_paths.add_model_folder_path("configs", str(edit.session.comfyui / "models" / "configs"))
-        for name, (paths, _) in folder_paths.folder_names_and_paths.items():
-            folder = data / "models" / name
-            if str(folder) in paths and not folder.is_symlink():
-                try:
-                    folder.mkdir(parents=True, exist_ok=True)
-                except OSError:  # models may be mounted read-only
-                    return
+        model_paths.create_folders(folder_paths, data)
+        model_paths.add_comfyui_folder(folder_paths, edit.session.comfyui)
 
 
-def add_model_tools(nodes: ModuleType, edit: Editor) -> None:
-    """The modelutils nodes are there without a copy in custom_nodes."""
+def read_model_paths(extra_config: ModuleType, edit: Editor) -> None:
+    """We parse extra_model_paths.yaml. ComfyUI still turns its sections into search paths."""
+    parser = SimpleNamespace(**vars(extra_config.yaml))
+    edit.set(extra_config, yaml=parser)
+
+    @edit.wrap(extra_config)
+    def load_extra_path_config(original: Any, yaml_path: str) -> None:
+        try:
+            sections = model_paths.read_sections(yaml_path)
+        except model_paths.BadModelPaths as error:
+            raise SystemExit(f"{PREFIX} {error}") from None
+        parser.safe_load = lambda _: sections
+        original(yaml_path)
+
+
+def finish_loading_nodes(nodes: ModuleType, edit: Editor) -> None:
+    """The modelutils nodes are there without a copy in custom_nodes. After them, start-up is over."""
     edit.expect(nodes, "load_custom_node")
+    session, models = edit.session, nodes.folder_paths.models_dir
 
     @edit.wrap(nodes)
     async def init_builtin_extra_nodes(original: Any) -> list[str]:
         failed: list[str] = await original()
-        if not await nodes.load_custom_node(str(_node_pack()), module_parent="comfy_extras"):
+        if not await nodes.load_custom_node(str(model_tools()), module_parent="comfy_extras"):
             failed.append("modelutils")
         return failed
 
-
-def shorten_collections(nodes: ModuleType, edit: Editor) -> None:
-    """ComfyUI collects garbage between prompts, and would walk the many objects that live as long as the process."""
-
     @edit.wrap(nodes)
-    async def init_extra_nodes(original: Any, *args: Any, **kwargs: Any) -> Any:
-        failed = await original(*args, **kwargs)
-        gc.freeze()
+    async def init_extra_nodes(original: Any) -> Any:
+        failed = await original()
+        gc.freeze()  # ComfyUI collects garbage between prompts, and would walk all that lives as long as the process.
+        log.info("models go into %s", models)
+        if session.data not in (None, session.comfyui) and model_paths.holds_models([session.comfyui / "models"]):
+            log.info(
+                "the models in %s are used too, but not its custom nodes, workflows or pictures. "
+                "To use all of that folder, name it in COMFYUI_VULKAN_DATA.",
+                session.comfyui,
+            )
         return failed
 
 
-def list_example_workflows(manager: ModuleType, edit: Editor) -> None:
-    """ComfyUI's template browser looks for a node pack's workflows only in custom_nodes."""
-    edit.expect(manager, "CustomNodeManager", "web")
-
-    @manager.web.middleware
-    async def add_ours(request: Any, handler: Any) -> Any:
-        response = await handler(request)
-        if request.path not in ("/workflow_templates", "/api/workflow_templates"):
-            return response
-        names = sorted(path.stem for path in _node_pack().glob("example_workflows/*.json"))
-        return manager.web.json_response(json.loads(response.text) | {"modelutils": names})
-
-    @edit.wrap(manager.CustomNodeManager)
-    def add_routes(original: Any, self: Any, routes: Any, webapp: Any, loadedModules: Any) -> None:
-        webapp.middlewares.append(add_ours)
-        original(self, routes, webapp, [*loadedModules, ("modelutils", str(_node_pack()))])
-
-
-def _node_pack() -> Path:
+def model_tools() -> Path:
+    """The folder of the modelutils node pack."""
     package = find_spec("modelutils")  # without importing it: ComfyUI's loader survives a failed import
     assert package and package.origin
     return Path(package.origin).with_name("nodes")
