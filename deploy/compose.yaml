@@ -1,4 +1,4 @@
-# Load the image first: nix build && docker load < result
+# Build or load the image first: see docs/install.md.
 #
 #   mkdir -p ~/comfy-data
 #   RENDER_GID=$(stat -c %g /dev/dri/renderD128) docker compose up -d     AMD and Intel

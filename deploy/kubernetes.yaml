@@ -29,7 +29,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: comfyui
-          image: registry.example/comfyui-vulkan:latest # Push the image that `nix build` gives.
+          image: registry.example/comfyui-vulkan:latest # Push the image that you built.
           ports:
             - { name: http, containerPort: 8188 }
           resources:

@@ -1,45 +1,46 @@
-# How a container of the image starts. Plain data, so that the tests can start one the same way without nixpkgs.
+# How a container of the image starts, read from the end of the Containerfile.
+# It uses builtins alone, so that the tests can start one the same way without nixpkgs.
 let
-  second = 1000 * 1000 * 1000;
+  inherit (builtins)
+    concatMap
+    elemAt
+    filter
+    fromJSON
+    head
+    isString
+    listToAttrs
+    match
+    readFile
+    split
+    ;
+
+  shared = elemAt (split "\n# nix/image-config.nix reads the rest" (readFile ../Containerfile)) 2;
+  lines = filter isString (split "\n" shared);
+
+  # The groups of each line that matches.
+  every = pattern: filter (groups: groups != null) (map (match pattern) lines);
+  arguments = instruction: concatMap (groups: groups) (every "${instruction} (.*)");
+  argument = instruction: head (arguments instruction);
+  nanoseconds = option: 1000000000 * fromJSON (head (head (every "HEALTHCHECK.* --${option}=([0-9]+)s .*")));
 in
 {
-  Entrypoint = [
-    "/bin/sh"
-    "/opt/comfyui-vulkan/nix/entrypoint.sh"
-  ];
-  User = "1000:1000";
-  WorkingDir = "/data";
-  Volumes."/data" = { };
-  ExposedPorts."8188/tcp" = { };
-  # As process 1, Python ignores SIGTERM. ComfyUI stops cleanly on SIGINT.
-  StopSignal = "SIGINT";
-  Env = [
-    "PATH=/bin"
-    "HOME=/data"
-    # PyTorch asks for the user's name, and an arbitrary --user has no passwd entry.
-    "USER=comfy"
-    "LANG=C.UTF-8"
-    "COMFYUI_VULKAN_DATA=/data"
-    "PYTHONUNBUFFERED=1"
-    "SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt"
-    "NVIDIA_DRIVER_CAPABILITIES=compute,utility,graphics"
-  ];
+  Entrypoint = fromJSON (argument "ENTRYPOINT");
+  User = argument "USER";
+  WorkingDir = argument "WORKDIR";
+  Volumes.${argument "VOLUME"} = { };
+  ExposedPorts.${argument "EXPOSE"} = { };
+  StopSignal = argument "STOPSIGNAL";
+  Env = arguments "ENV";
   Healthcheck = {
-    Test = [
-      "CMD"
-      "curl"
-      "--fail"
-      "--silent"
-      "--noproxy"
-      "*"
-      "http://127.0.0.1:8188/prompt"
-    ];
-    Interval = 30 * second;
-    Timeout = 20 * second;
-    StartPeriod = 600 * second;
+    Test = [ "CMD" ] ++ fromJSON (argument "HEALTHCHECK .* CMD");
+    Interval = nanoseconds "interval";
+    Timeout = nanoseconds "timeout";
+    StartPeriod = nanoseconds "start-period";
   };
-  Labels = {
-    "org.opencontainers.image.title" = "comfyui-vulkan";
-    "org.opencontainers.image.licenses" = "GPL-3.0-only";
-  };
+  Labels = listToAttrs (
+    map (groups: {
+      name = head groups;
+      value = elemAt groups 1;
+    }) (every "LABEL ([^=]+)=(.*)")
+  );
 }
