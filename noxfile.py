@@ -1,4 +1,4 @@
-"""The project's checks. They run in the environment of scripts/env: `scripts/test -s NAME`."""
+"""The project's checks. They run in the tests' environment: `scripts/test -s NAME`."""
 
 import shutil
 from pathlib import Path
@@ -82,3 +82,15 @@ def installed(session: nox.Session) -> None:
     """Install from the wheels and from the last commit, each in a new environment, and run a workflow. Slow."""
     wheels(session)
     session.run("pytest", "tests/packaging_checks/outside_checkout.py", *session.posargs)
+
+
+@nox.session
+def image(session: nox.Session) -> None:
+    """Build the Containerfile, and run the doctor and a workflow in it. Slow. Needs root, buildah and mmdebstrap."""
+    session.run("pytest", "-s", "tests/packaging_checks/built_image.py", *session.posargs)
+
+
+@nox.session
+def windows(session: nox.Session) -> None:
+    """Set up as on Windows, under Wine, and test there. Slow. Needs root and mmdebstrap."""
+    session.run("pytest", "-s", "tests/packaging_checks/under_wine.py", *session.posargs)
