@@ -152,7 +152,7 @@ def link_libraries() -> None:
 def requirements(*, testing: bool) -> list[str]:
     """What our packages need from others: to be installed and run, and on request to be tested."""
     projects = [manifest["project"] for manifest in MANIFESTS.values()]
-    wanted = GROUPS["editable"] + GROUPS["dev"] * testing
+    wanted = GROUPS["editable"] + (GROUPS["dev"] + GROUPS["tools"]) * testing
     for project in projects:
         wanted += project["dependencies"] + project.get("optional-dependencies", {}).get("test", []) * testing
     ours = tuple(project["name"] for project in projects)

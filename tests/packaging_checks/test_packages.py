@@ -30,9 +30,18 @@ def test_the_wheel_holds_every_source_file_and_the_licence(package, tmp_path):
     assert any(name.endswith("/LICENSE") for name in names)
 
 
+def needed_nodes(tree):
+    """All but those in a `try` that is ready for an ImportError."""
+    yield tree
+    optional = isinstance(tree, ast.Try) and "ImportError" in (getattr(each.type, "id", "") for each in tree.handlers)
+    for child in ast.iter_child_nodes(tree):
+        if not (optional and child in tree.body):
+            yield from needed_nodes(child)
+
+
 def imports(package):
     for path in (package / "src").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in needed_nodes(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
