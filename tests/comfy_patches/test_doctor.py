@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -43,8 +44,10 @@ def test_working_device():
     for line in ("device: vk:0 llvmpipe", "tier: matrix", "precisions: fp32", "from the driver's live budget"):
         assert line in summary
     for kind in KINDS:
-        assert f"self-test, {kind}: passed, " in summary
-        assert report["devices"][0]["self_tests"][kind]["gpu_seconds"] > 0
+        assert f"self-test, {kind}: passed" in summary
+        assert KINDS[kind].int8 or report["devices"][0]["self_tests"][kind]["gpu_seconds"] > 0
+    assert re.search(r"engine for fp16: fp16 matrix cores, [\d.e-]+ TFLOP/s", summary)
+    assert re.fullmatch(r"int8 matrix cores, [\d.e-]+ TOP/s", list(report["devices"][0]["engines"].values())[-1])
     assert "software driver" in report["problem"]
 
 

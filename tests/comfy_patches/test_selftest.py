@@ -11,6 +11,7 @@ import vk_runtime
 from comfyui_vulkan import selection, selftest, trials
 from comfyui_vulkan.selftest import Verdict
 from comfyui_vulkan.trials import Kind, Trial
+from vk_runtime import calibration
 from vk_runtime.backend import devices
 
 SHAPES = [(64, 64), (64, 64)]
@@ -34,9 +35,10 @@ def driver(open_device, monkeypatch, tmp_path):
         return state.effect(result)
 
     state = Driver()
+    monkeypatch.setattr(calibration, "calibrate", lambda index: {})
     trial = Trial("square", linear, SHAPES, trials.FP16)
     for module in (selftest, selection):
-        monkeypatch.setattr(module, "KINDS", {"linear": Kind([trial], trial, uses_matrix_units=True)})
+        monkeypatch.setattr(module, "KINDS", {"linear": Kind([trial], trial, uses_engines=True)})
     open_device(VKRT_STRICT="0", VKRT_VALIDATE="0", VKRT_CACHE=str(tmp_path))
     return state
 
@@ -52,7 +54,7 @@ def where_linear_runs():
     assert F.linear(x, x).cpu().eq(64).all()
     if vk_runtime.statistics.take()["cpu"]:
         return "cpu"
-    return "portable" if ("fp16 matrix cores", "linear") in devices.gpu().dropped else "matrix"
+    return calibration.engine_for("linear", torch.float16)
 
 
 def spoil(result):
@@ -71,13 +73,13 @@ def test_variants_can_tell_right_from_wrong(kind):
         for dtype in trial.dtypes:
             expected = trial.function(*(tensor.float() for tensor in trial.inputs(dtype)))
             assert expected.to(dtype).isfinite().all()
-            assert expected.std() > 2 * selftest.TOLERANCE[dtype] * expected.abs().max()
+            assert expected.std() > 2 * selftest.TOLERANCE[torch.int8 if kind.int8 else dtype] * expected.abs().max()
 
 
 def test_sound_driver_keeps_everything(driver):
     [gpu] = selection.select("force").gpus
     assert gpu.verdicts == {"linear": Verdict()}
-    assert where_linear_runs() == "matrix"
+    assert where_linear_runs() == "fp16 matrix cores"
 
 
 def crash(result):
@@ -88,8 +90,28 @@ def crash(result):
 def test_failing_matrix_kernel_drops_to_portable(driver, fault):
     driver.effect = lambda result: result if devices.gpu().dropped else fault(result)
     [gpu] = selection.select("force").gpus
-    assert "linear: matrix kernel FAILED, runs on the portable one (square in float16" in gpu.summary()[-1]
-    assert where_linear_runs() == "portable"
+    assert "linear: FAILED on fp16 matrix cores (square in float16" in gpu.summary()[-1]
+    assert where_linear_runs() == "fp32 FMA"
+
+
+def test_each_failing_engine_gives_way_to_the_next(driver, open_device):
+    open_device(reports={"fp16_dot": True}, VKRT_VALIDATE="0")
+    for failing, left in ((["fp16 matrix cores"], "fp16 dot2"), (["fp16 matrix cores", "fp16 dot2"], "fp32 FMA")):
+        torch.vk.reset()
+        driver.effect = lambda x, failing=failing: (
+            spoil(x) if calibration.engine_for("linear", x.dtype) in failing else x
+        )
+        [gpu] = selection.select("force").gpus
+        assert (list(gpu.verdicts["linear"].dropped), where_linear_runs()) == (failing, left)
+
+
+def test_failing_int8_engines_leave_the_exact_kernels(driver, monkeypatch):
+    monkeypatch.setattr(selftest, "KINDS", {"int8 linear": dataclasses.replace(selftest.KINDS["linear"], int8=True)})
+    monkeypatch.setenv("VKRT_INT8", "always")
+    driver.effect = torch.neg
+    verdict = selftest.examine(0, fresh=True, timed=False).verdicts["int8 linear"]
+    assert (list(verdict.dropped), verdict.fault) == (["int8 matrix cores", "int8 dot4"], None)
+    assert where_linear_runs() == "fp16 matrix cores"
 
 
 def test_failing_portable_kernel_drops_to_the_cpu(driver):
@@ -101,21 +123,21 @@ def test_failing_portable_kernel_drops_to_the_cpu(driver):
 
 def test_results_are_remembered_and_enforced(driver, tmp_path):
     driver.effect = spoil
-    first = selftest.verdicts(0, fresh=False, timed=True)
+    first = selftest.examine(0, fresh=False, timed=True)
     torch.vk.reset()
     driver.runs = 0
-    assert selftest.verdicts(0, fresh=False, timed=True) == first
+    assert selftest.examine(0, fresh=False, timed=True) == first
     assert (driver.runs, where_linear_runs()) == (0, "cpu")
 
     torch.vk.reset()
     driver.effect = lambda result: result
     [entry] = (tmp_path / "self-tests").iterdir()
     entry.write_bytes(entry.read_bytes()[:-3])
-    assert selftest.verdicts(0, fresh=False, timed=True)["linear"].fault is None
+    assert selftest.examine(0, fresh=False, timed=True).verdicts["linear"].fault is None
 
 
 def test_force_and_another_tier_test_again(driver, monkeypatch):
-    selftest.verdicts(0, fresh=False, timed=True)
+    selftest.examine(0, fresh=False, timed=True)
     driver.runs = 0
     selection.select("force")
     assert driver.runs
@@ -123,7 +145,7 @@ def test_force_and_another_tier_test_again(driver, monkeypatch):
     driver.runs = 0
     monkeypatch.setenv("VKRT_TIER", "portable")
     torch.vk.reset()
-    selftest.verdicts(0, fresh=False, timed=True)
+    selftest.examine(0, fresh=False, timed=True)
     assert driver.runs
 
 

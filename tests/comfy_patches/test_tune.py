@@ -1,12 +1,13 @@
 """The command around the runtime's tuning, which has tests of its own."""
 
+import functools
 import sys
 
 import pytest
 import torch
 
-from comfyui_vulkan import launcher, selftest
-from vk_runtime import tuning
+from comfyui_vulkan import launcher
+from vk_runtime import calibration, tuning
 from vk_runtime.backend import devices
 from vk_runtime.kernels.core import tuned
 
@@ -32,13 +33,15 @@ def test_progress_and_summary(command, monkeypatch):
         return [tuning.Outcome("product", {"wide": [1.0]}, {"odd": "wrong"}, {"wide": [1.0], "tall": [0.5]})]
 
     monkeypatch.setattr(tuning, "tune", tune)
-    untuned = selftest._cache_entry(0)
+    memo = functools.partial(calibration.Memo, "test", [])
+    memo().write(True)
+    assert memo().read()
     status, out, progress = command()
     assert status == 0
     assert "llvmpipe" in progress
     assert "3/3" in progress
     assert "product: kept 1 of 3\n  rejected odd: wrong" in out
-    assert selftest._cache_entry(0) != untuned  # the new tiles are self-tested at the next start
+    assert not memo().read()  # the new tiles are self-tested at the next start
 
 
 def test_no_device(command, monkeypatch):

@@ -1,4 +1,4 @@
-"""Stands in for `python`, with a driver that miscompiles products on matrix units, and every norm of rows."""
+"""Stands in for `python`, with a driver that miscompiles GEMMs on matrix cores, and every norm of rows."""
 
 import runpy
 import sys
@@ -6,7 +6,7 @@ import sys
 from vk_runtime.driver.compiler import Compiler
 
 MISTAKES = {
-    "sums[i][j] = coopMatMulAdd(a[i], b, sums[i][j])": "sums[i][j] = coopMatMulAdd(a[i], b, Sum(0.0))",
+    "coopMatMulAdd(a[i], b, accumulators[i][j])": "coopMatMulAdd(a[i], b, Accumulator(Sum(0)))",
     "inversesqrt(": "1.5 * inversesqrt(",
 }
 compile_rightly = Compiler.compile

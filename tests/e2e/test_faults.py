@@ -16,8 +16,9 @@ def test_miscompiled_kernels_are_found_at_start_up(start_server, healthy):
     with start_server("--fp16-unet", "--fp16-vae", python=python, environment={"VKRT_STRICT": "0"}) as server:
         outcome = server.run(short_prompt())
         assert psnr(outcome.tensor("pixels"), healthy) > 40
+    assert "self-test, fp16 matrix cores: FAILED, unused" in server.log
+    assert "engine for fp16: fp32 FMA" in server.log
     for kind in ("linear", "convolution"):
-        assert f"self-test, {kind}: matrix kernel FAILED, runs on the portable one" in server.log
         assert outcome.calls["gpu"][kind]
     assert "self-test, norm: FAILED, runs on the CPU" in server.log
     assert "norm" not in outcome.calls["gpu"]

@@ -34,6 +34,8 @@ def report(found: Selection) -> dict[str, Any]:
             "adapter": dataclasses.asdict(gpu.adapter),
             "tier": gpu.adapter.tier,
             "precisions": gpu.precisions,
+            "engines": gpu.engines,
+            "engine_ratings": {name: dataclasses.asdict(rating) for name, rating in gpu.ratings.items()},
             "vram_source": gpu.vram_source,
             "self_tests": {
                 name: {"summary": str(verdict), **dataclasses.asdict(verdict)} for name, verdict in gpu.verdicts.items()

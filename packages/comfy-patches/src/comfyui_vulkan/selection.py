@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import vk_runtime
 from comfyui_vulkan import selftest
 from comfyui_vulkan.log import PREFIX
-from comfyui_vulkan.selftest import Verdict
+from comfyui_vulkan.selftest import Findings, Verdict
 from comfyui_vulkan.session import Mode
 from comfyui_vulkan.trials import KINDS
 from comfyui_vulkan.vulkan import vk
+from vk_runtime import calibration
 
 GIBIBYTE = 1 << 30
 RENDER_NODES = Path("/dev/dri")
@@ -26,12 +27,23 @@ class Gpu:
     index: int
     adapter: vk_runtime.Adapter
     verdicts: dict[str, Verdict]
+    ratings: dict[str, calibration.Rating] = field(default_factory=dict)
 
     @property
     def precisions(self) -> str:
         matrix_types = "fp16 and bf16" if self.adapter.bf16_matrix else "fp16"
-        products = f"{matrix_types} on matrix units" if self.adapter.tier == "matrix" else "no matrix units"
-        return f"fp32, fp16, bf16 and fp8 storage; {products}; sums in fp32"
+        products = f"{matrix_types} on matrix cores" if self.adapter.tier == "matrix" else "no matrix cores"
+        return f"fp32, fp16, bf16 and fp8 storage; {products}"
+
+    @property
+    def engines(self) -> dict[str, str]:
+        """What multiplies each type of weight in a large layer, and how fast it was found to be."""
+
+        def described(engine: str) -> str:
+            speed = self.ratings.get(engine, calibration.Rating()).speed
+            return f"{engine}, {speed / 1e12:.3g} {'TOP' if 'int8' in engine else 'TFLOP'}/s" if speed else engine
+
+        return {weights: described(name) for weights, name in calibration.engines_by_weight(self.index).items()}
 
     @property
     def vram_source(self) -> str:
@@ -44,7 +56,7 @@ class Gpu:
     @property
     def speedup(self) -> float:
         """Over the CPU, on the kinds that take most of a model's time."""
-        heavy = [self.verdicts[name] for name, kind in KINDS.items() if kind.uses_matrix_units]
+        heavy = [self.verdicts[name] for name, kind in KINDS.items() if kind.uses_engines and not kind.int8]
         on_cpu = sum(verdict.cpu_seconds or 0 for verdict in heavy)
         return on_cpu / sum(verdict.gpu_seconds or verdict.cpu_seconds or 1 for verdict in heavy)
 
@@ -57,6 +69,8 @@ class Gpu:
             f"tier: {adapter.tier}",
             f"precisions: {self.precisions}",
             f"VRAM: {free / GIBIBYTE:.2f} of {total / GIBIBYTE:.2f} GiB free, from {self.vram_source}",
+            *(f"engine for {weights}: {engine}" for weights, engine in self.engines.items()),
+            *(f"self-test, {name}: FAILED, unused ({each.fault})" for name, each in self.ratings.items() if each.fault),
             *(f"self-test, {name}: {verdict}" for name, verdict in self.verdicts.items()),
         ]
 
@@ -71,7 +85,7 @@ class Selection:
     def restrict(self) -> None:
         """Switches off what has failed. A reset of the device switches it on again."""
         for gpu in self.gpus:
-            selftest.enforce(gpu.verdicts, gpu.index)
+            selftest.enforce(Findings(gpu.verdicts, gpu.ratings), gpu.index)
 
     def condemn(self, kind: str, **faults: Any) -> None:
         """Adds faults of a `Verdict` that showed only in use. They last until ComfyUI restarts."""
@@ -104,7 +118,7 @@ def open_adapters() -> list[vk_runtime.Adapter]:
 
 
 def examine(adapters: Sequence[vk_runtime.Adapter], *, fresh: bool, timed: bool) -> list[Gpu]:
-    gpus = [Gpu(at, adapter, selftest.verdicts(at, fresh=fresh, timed=timed)) for at, adapter in enumerate(adapters)]
+    gpus = [Gpu(at, adapter, *selftest.examine(at, fresh=fresh, timed=timed)) for at, adapter in enumerate(adapters)]
     Selection(gpus).restrict()  # a test that lost one device has reset them all
     return gpus
 

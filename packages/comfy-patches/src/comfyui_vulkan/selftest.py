@@ -2,27 +2,25 @@
 
 import dataclasses
 import functools
-import hashlib
 import itertools
-import json
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 import qlinear_op
 import vk_runtime
 from comfyui_vulkan import trials
-from comfyui_vulkan.trials import KINDS, Kind, Trial
+from comfyui_vulkan.trials import KINDS, Trial
 from comfyui_vulkan.vulkan import vk
-from vk_runtime.backend import devices
-from vk_runtime.driver import cache
-from vk_runtime.kernels.core import tuned
+from vk_runtime import calibration
+from vk_runtime.calibration import Rating
 
-# Of the largest element. Two roundings of the result's type, which a miscompiled kernel misses by far.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Of the largest element: a few roundings, which a miscompiled kernel misses by far.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.int8: 5e-2}
 WARM_UP_SECONDS = 1.5
 
 
@@ -30,7 +28,7 @@ WARM_UP_SECONDS = 1.5
 class Verdict:
     """How one kind of kernel fared."""
 
-    matrix_fault: str | None = None  # why its matrix kernels are off
+    dropped: Mapping[str, str] = field(default_factory=dict)  # the engines on which it failed, with how
     fault: str | None = None  # why it runs on the CPU
     gpu_seconds: float | None = None
     cpu_seconds: float | None = None
@@ -38,104 +36,132 @@ class Verdict:
     def __str__(self) -> str:
         if self.fault:
             return f"FAILED, runs on the CPU ({self.fault})"
-        text = (
-            f"matrix kernel FAILED, runs on the portable one ({self.matrix_fault})" if self.matrix_fault else "passed"
-        )
+        failures = "; ".join(f"{engine} ({how})" for engine, how in self.dropped.items())
+        text = f"FAILED on {failures}, runs on a slower engine" if failures else "passed"
         if self.gpu_seconds and self.cpu_seconds:
             text += f", {self.cpu_seconds / self.gpu_seconds:.2f}x the CPU's speed"
         return text
 
 
+class Findings(NamedTuple):
+    verdicts: dict[str, Verdict]  # by kind of kernel
+    ratings: dict[str, Rating]  # by engine
+
+
 class _Check:
     """A trial in one dtype."""
 
-    def __init__(self, trial: Trial, dtype: torch.dtype) -> None:
+    def __init__(self, trial: Trial, dtype: torch.dtype, int8: bool) -> None:
         self.name = f"{trial.name} in {str(dtype).removeprefix('torch.')}"
-        self.function, self.inputs, self.tolerance = trial.function, trial.inputs(dtype), TOLERANCE[dtype]
+        self.function, self.inputs, self.dtype = trial.function, trial.inputs(dtype), dtype
+        self.tolerance = TOLERANCE[torch.int8 if int8 else dtype]
 
     @functools.cached_property
     def expected(self) -> torch.Tensor:
         return self.function(*(tensor.float() for tensor in self.inputs)).float()
 
 
-def enforce(found: Mapping[str, Verdict], index: int) -> None:
-    """Switches off, on `vk:index`, what failed."""
-    for kind, verdict in found.items():
-        if verdict.matrix_fault:
-            vk.disable(kind, verdict.matrix_fault, matrix_only=True, device=index)
+def enforce(found: Findings, index: int) -> None:
+    """Has `vk:index` use its fastest engines, and switches off what failed."""
+    calibration.apply(found.ratings, index)
+    for kind, verdict in found.verdicts.items():
+        calibration.drop(verdict.dropped, kind, index)
         if verdict.fault:
             vk.disable(kind, f"switched off ({verdict.fault})", device=index)
 
 
-def verdicts(index: int, *, fresh: bool, timed: bool) -> dict[str, Verdict]:
-    """Tests `vk:index`, or recalls the last timed results unless `fresh`. What failed is switched off."""
-    entry = _cache_entry(index)
-    if not fresh and (stored := cache.read(entry)):
-        found = {name: Verdict(**fields) for name, fields in json.loads(stored).items()}
+def examine(index: int, *, fresh: bool, timed: bool) -> Findings:
+    """Tests `vk:index`, or recalls the last timed results unless `fresh`. They are enforced."""
+    memo = calibration.Memo("self-tests", (Path(qlinear_op.__path__[0]), Path(__file__), Path(trials.__file__)), index)
+    if not fresh and (stored := memo.read()):
+        verdicts, ratings = stored
+        found = Findings(
+            {kind: Verdict(**fields) for kind, fields in verdicts.items()},
+            {engine: Rating(**fields) for engine, fields in ratings.items()},
+        )
     else:
-        found, device = {}, torch.device("vk", index)
-        checks = {name: _checks(kind, device) for name, kind in KINDS.items()}
-        _compile_together(list(itertools.chain(*checks.values())), device)
-        for name in KINDS:
-            found[name] = _examine(name, checks[name], device, found)
+        found, device = Findings({}, calibration.calibrate(index)), torch.device("vk", index)
+        enforce(found, index)
+        _compile_together(found, checks := _checks(device), device)
+        for name in checks:
+            _examine(name, checks[name], device, found)
         if timed:
-            found = _timed(found, device)
+            found.verdicts.update(_timed(found.verdicts, device))
         vk_runtime.statistics.take()
         vk.empty_cache()
         if timed:
-            cache.write(entry, json.dumps(found, default=dataclasses.asdict).encode())
+            memo.write(found)
     enforce(found, index)
     return found
 
 
-def _checks(kind: Kind, device: torch.device) -> list[_Check]:
+def _checks(device: torch.device) -> dict[str, list[_Check]]:
+    """For each kind that the device has."""
     software = vk.get_device_properties(device).kind == "cpu"  # which would take a minute over them all
-    chosen = kind.edges if software else [*kind.edges, kind.typical, *kind.variants]
-    return [_Check(trial, dtype) for trial in chosen for dtype in trial.dtypes]
+    with calibration.in_int8(True, device):
+        kinds = {name: kind for name, kind in KINDS.items() if calibration.engine_for(name, torch.float16, device)}
+    return {
+        name: [
+            _Check(trial, dtype, kind.int8)
+            for trial in (kind.edges if software else [*kind.edges, kind.typical, *kind.variants])
+            for dtype in trial.dtypes
+        ]
+        for name, kind in kinds.items()
+    }
 
 
-def _examine(name: str, checks: list[_Check], device: torch.device, earlier: dict[str, Verdict]) -> Verdict:
-    verdict = Verdict()
-
-    def first_fault() -> str | None:
-        for check in checks:
-            try:
-                problem = _compare(name, check, device)
-            except vk_runtime.DeviceLost:
-                problem = "the device was lost"
-                vk.reset()
-                enforce({**earlier, name: verdict}, device.index)
-            except MemoryError:
-                raise  # says nothing about the kernel, so it must not be remembered
-            except Exception as error:
-                problem = str(error).partition("\n")[0] or type(error).__name__
-            if problem:
-                return f"{check.name}: {problem}"
-        return None
-
-    fault = first_fault()
-    if fault and KINDS[name].uses_matrix_units and vk.get_device_properties(device).tier == "matrix":
-        verdict = Verdict(matrix_fault=fault)
-        enforce({name: verdict}, device.index)
-        fault = first_fault()
-    verdict = dataclasses.replace(verdict, fault=fault)
-    enforce({name: verdict}, device.index)
-    return verdict
+def _examine(name: str, checks: list[_Check], device: torch.device, found: Findings) -> None:
+    """Adds the kind's verdict. After each failure it is tried on the next engine, and the CPU comes last."""
+    kind, verdict = KINDS[name], Verdict()
+    while checks:
+        found.verdicts[name] = verdict
+        enforce(found, device.index)
+        with calibration.in_int8(kind.int8, device):
+            engines = {check: calibration.engine_for(name, check.dtype, device) for check in checks}
+            checks = [check for check in checks if engines[check]]  # without an int8 engine, the exact kind serves
+            failures = ((check, problem) for check in checks if (problem := _problem(name, check, device)))
+            check, problem = next(failures, (None, None))
+        if check is None:
+            return
+        how, engine = f"{check.name}: {problem}", engines[check]
+        if kind.uses_engines and engine in calibration.DROPPABLE:
+            verdict = Verdict(dropped={**verdict.dropped, engine: how})
+        else:
+            found.verdicts[name] = dataclasses.replace(verdict, fault=how)
+            return enforce(found, device.index)
 
 
-def _compile_together(checks: list[_Check], device: torch.device) -> None:
+def _problem(kind: str, check: _Check, device: torch.device) -> str | None:
+    try:
+        return _compare(kind, check, device)
+    except vk_runtime.DeviceLost:
+        vk.reset()
+        return "the device was lost"
+    except MemoryError:
+        raise  # says nothing about the kernel, so it must not be remembered
+    except Exception as error:
+        return str(error).partition("\n")[0] or type(error).__name__
+
+
+def _compile_together(found: Findings, checks: dict[str, list[_Check]], device: torch.device) -> None:
     """Launches them all before reading any, so that their kernels compile in parallel while the CPU answers."""
     try:
-        calls = [(check.function, [each.to(device) for each in check.inputs]) for check in checks]
-        _results = [function(*inputs) for function, inputs in calls]  # kept, or the runtime could skip the work
-        _answers = [check.expected for check in checks]
+        inputs = {check: [each.to(device) for each in check.inputs] for check in itertools.chain(*checks.values())}
+        results = []  # kept, or the runtime could skip the work
+        for name in checks:
+            with calibration.in_int8(KINDS[name].int8, device):
+                results += [check.function(*inputs[check]) for check in checks[name]]
+        _answers = [check.expected for check in inputs]
         vk.synchronize(device)
     except Exception:  # the fault shows again in its own trial, and must not be blamed on the first
         vk.reset()
+        enforce(found, device.index)
 
 
 def _timed(found: dict[str, Verdict], device: torch.device) -> dict[str, Verdict]:
     """An idle GPU runs at a fraction of its clock, so it is loaded first, and timed before the CPU lets it rest."""
+
+    found = {kind: verdict for kind, verdict in found.items() if not KINDS[kind].int8}
 
     def call(kind: str, dtype: torch.dtype, on: torch.device | str) -> Callable[[], torch.Tensor]:
         trial = KINDS[kind].typical
@@ -181,15 +207,3 @@ def _seconds(call: Callable[[], torch.Tensor], wait: Callable[[], None] | None) 
     while (elapsed := series(count)) < 0.02 and count < 16:
         count *= 4
     return elapsed / count
-
-
-def _cache_entry(index: int) -> str:
-    """Any change to the device, its driver, its tuning, PyTorch, a kernel or a trial gives another name."""
-    facts = dataclasses.asdict(vk.get_device_properties(index))
-    facts |= {"total_memory": None, "torch": torch.__version__, "tuned": tuned.recall(devices.gpu(index))}
-    key = hashlib.sha256(json.dumps(facts, default=sorted).encode())
-    files = (path for package in (vk_runtime, qlinear_op) for path in Path(package.__path__[0]).rglob("*"))
-    sources = sorted(path for path in files if path.suffix in (".py", ".comp", ".glsl"))
-    for source in (*sources, Path(__file__), Path(trials.__file__)):
-        key.update(source.read_bytes())
-    return f"self-tests/{key.hexdigest()[:32]}"

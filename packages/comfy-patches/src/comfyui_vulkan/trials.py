@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import qlinear_op
+import vk_runtime
 from qlinear_op import Packed
 from vk_runtime.fused import Rope
 
@@ -45,8 +46,9 @@ class Kind:
 
     edges: Sequence[Trial]
     typical: Trial
-    uses_matrix_units: bool = False
+    uses_engines: bool = False
     variants: Sequence[Trial] = ()
+    int8: bool = False
 
 
 def _convolve(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -72,13 +74,18 @@ def _look_up(table: torch.Tensor) -> torch.Tensor:
 
 def _by_fp8(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     stored = weight.to(torch.float8_e4m3fn)
-    return qlinear_op.linear(x, Packed(stored, "plain", len(stored), x.shape[-1]))
+    return qlinear_op.linear(x, Packed(stored, "plain", len(stored), x.shape[-1]), exact=True)
 
 
-_DECODED = ("plain", "int4", "nvfp4", "mxfp8", "Q8_0", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "Q6_K")
+def _by_convrot(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    codes, scale = (weight.float() * 32).clamp(-127, 127).to(torch.int8), torch.tensor([2.0**-8]).to(x.device)
+    return qlinear_op.linear(x, Packed(codes, "plain", *codes.shape, scale, rotation=256))
 
 
-def _by_packed(name: str, x: torch.Tensor) -> torch.Tensor:
+_DECODED = ("plain", "int4", "nvfp4", "mxfp8", "Q8_0", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "IQ4_XS")
+
+
+def _by_packed(name: str, x: torch.Tensor, exact: bool = True) -> torch.Tensor:
     """Random bytes. Without their bit 6, the scales among them are finite and below 2."""
     form, rows, depth = qlinear_op.FORMATS[name], 128, x.shape[-1]
     generator = torch.Generator().manual_seed(0)
@@ -89,13 +96,13 @@ def _by_packed(name: str, x: torch.Tensor) -> torch.Tensor:
         one, dtype = (127, torch.float8_e8m0fnu) if name == "mxfp8" else (56, torch.float8_e4m3fn)
         scales = torch.randint(one - 3, one + 3, (rows, depth // form.block), generator=generator).byte().view(dtype)
     weight = Packed(data, name, rows, depth, torch.tensor([2.0**-8]), scales)
-    return qlinear_op.linear(x, qlinear_op.moved(weight, x.device))
+    return qlinear_op.linear(x, qlinear_op.moved(weight, x.device), exact=exact)
 
 
 def _by_awq(x: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
     rows, depth = scales.shape[1], x.shape[-1]
     data = torch.randint(256, (rows, depth // 2), generator=torch.Generator().manual_seed(0)).byte().view(torch.int8)
-    return qlinear_op.linear(x, Packed(data.to(x.device), "awq", rows, depth, None, scales, zeros))
+    return qlinear_op.linear(x, Packed(data.to(x.device), "awq", rows, depth, None, scales, zeros), exact=True)
 
 
 _fused_rope = Rope(halves=False, in_place=False).one
@@ -121,7 +128,7 @@ KINDS = {
             Trial("one row", F.linear, [(1, 320), (130, 320)], FP16),
         ],
         typical=Trial("2048x1280x640", F.linear, [(2048, 640), (1280, 640), (1280,)], SIXTEEN_BIT),
-        uses_matrix_units=True,
+        uses_engines=True,
         variants=[
             Trial("a text encoder's", F.linear, [(77, 3072), (768, 3072), (768,)], [torch.float32]),
             Trial("batched", torch.matmul, [(3, 300, 512), (3, 512, 264)], FP16),
@@ -130,17 +137,27 @@ KINDS = {
     "low-bit": Kind(
         edges=[Trial("fp8", _by_fp8, [(137, 128), (145, 128)], FP16)],
         typical=Trial("1024x1280x640 in fp8", _by_fp8, [(1024, 640), (1280, 640)], SIXTEEN_BIT),
-        uses_matrix_units=True,
+        uses_engines=True,
         variants=[
             Trial("one row in fp8", _by_fp8, [(1, 512), (145, 512)], [torch.float32]),
             *(Trial(name, functools.partial(_by_packed, name), [(137, 512)], FP16) for name in _DECODED),
             Trial("awq", _by_awq, [(137, 512), (8, 128), (8, 128)], FP16),
         ],
     ),
+    "int8 linear": Kind(
+        edges=[Trial("ragged", F.linear, [(37, 72), (45, 72), (45,)], FP16)],
+        typical=Trial("2048x1280x1024 in ConvRot", _by_convrot, [(2048, 1024), (1280, 1024)], [torch.bfloat16]),
+        uses_engines=True,
+        variants=[
+            Trial("a long row", F.linear, [(137, 12288), (128, 12288)], [torch.bfloat16]),
+            Trial("Q4_K", functools.partial(_by_packed, "Q4_K", exact=False), [(137, 3072)], FP16),
+        ],
+        int8=True,
+    ),
     "convolution": Kind(
         edges=[Trial("ragged", _convolve, [(2, 32, 13, 9), (40, 32, 3, 3), (40,)])],
         typical=Trial("128 channels at 64x64", _convolve, [(2, 128, 64, 64), (128, 128, 3, 3), (128,)], SIXTEEN_BIT),
-        uses_matrix_units=True,
+        uses_engines=True,
         variants=[
             Trial("320 channels at 64x64", _convolve, [(1, 320, 64, 64), (320, 320, 3, 3), (320,)], FP16),
             Trial("from a latent", _convolve, [(2, 4, 64, 64), (320, 4, 3, 3), (320,)], FP16),
@@ -155,13 +172,20 @@ KINDS = {
             Trial("head of 512", attend, [(1, 1, 36, 512)] * 3, [torch.bfloat16]),
         ],
         typical=Trial("1024 tokens", attend, [(1, 10, 1024, 64)] * 3, FP16),
-        uses_matrix_units=True,
+        uses_engines=True,
         variants=[
             Trial("heads of 80", attend, [(1, 2, 256, 80)] * 3, FP16),
             Trial("heads of 160", attend, [(1, 2, 256, 160)] * 3, FP16),
             Trial("512 tokens with heads of 128", attend, [(1, 4, 512, 128)] * 3, [torch.bfloat16]),
             Trial("one query", attend, [(1, 4, 1, 128), (1, 4, 300, 128), (1, 4, 300, 128)], [torch.float32]),
         ],
+    ),
+    "int8 attention": Kind(
+        edges=[Trial("heads of 40", vk_runtime.int8_attention, [(1, 2, 70, 40), *[(1, 2, 77, 40)] * 2], FP16)],
+        typical=Trial("512 tokens with heads of 128", vk_runtime.int8_attention, [(1, 4, 512, 128)] * 3, SIXTEEN_BIT),
+        uses_engines=True,
+        variants=[Trial("heads of 64", vk_runtime.int8_attention, [(1, 2, 300, 64)] * 3, FP16)],
+        int8=True,
     ),
     "norm": Kind(
         edges=[

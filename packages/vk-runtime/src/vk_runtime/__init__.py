@@ -1,5 +1,6 @@
 """A PyTorch device on Vulkan. Importing this registers torch.device("vk") and torch.vk; Vulkan starts at first use."""
 
+from . import calibration, tuning
 from .backend import compatibility, devices, module, operators, private, statistics
 from .backend.cuda_alias import alias_cuda
 from .backend.devices import interruptible
@@ -23,11 +24,13 @@ __all__ = [
     "VulkanUnavailable",
     "adapters",
     "alias_cuda",
+    "calibration",
     "capture",
     "int8_attention",
     "interruptible",
     "operators",
     "profile",
     "statistics",
+    "tuning",
     "validation_messages",
 ]

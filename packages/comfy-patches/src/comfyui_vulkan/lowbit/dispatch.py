@@ -8,7 +8,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 import qlinear_op
-from comfyui_vulkan.lowbit.layers import is_ours, multiply
+from comfyui_vulkan.lowbit.layers import is_ours
 from comfyui_vulkan.lowbit.weights import is_transposed, packed
 from comfyui_vulkan.patching import Editor
 
@@ -29,7 +29,7 @@ def dispatch_packed(ops: ModuleType, edit: Editor) -> None:
         if operands and is_ours(operands[0]):
             if operands[1] is None or kwargs:
                 return QuantizedTensor._dequant_and_fallback(func, args, kwargs or {})
-            return multiply(*operands)
+            return qlinear_op.linear(*operands)
         return dispatch(cls, func, types, args, kwargs)
 
     edit.expect(QuantizedTensor, "_dequant_and_fallback")

@@ -14,7 +14,7 @@ from comfyui_vulkan.lowbit.gguf_tensor import looked_up
 from comfyui_vulkan.lowbit.weights import FP8, is_low_bit, packed, packed_sections
 from comfyui_vulkan.patches.device import is_vulkan
 from comfyui_vulkan.patching import Editor
-from qlinear_op.formats import FLOATS, Packed
+from qlinear_op.formats import FLOATS
 
 
 def is_ours(source: Any) -> bool:
@@ -43,17 +43,14 @@ def linear(layer: Any, source: Tensor, bias: Tensor | None) -> Tensor | None:
         parts = [qlinear_op.dequantize(section) for section in sections]
         dense = _applied(functions, torch.cat(parts) if len(parts) > 1 else parts[0]).to(source.dtype)
         return torch.nn.functional.linear(source, dense, bias if bias is None else bias.to(source.dtype))
+    # A file can mark the layers whose activations must not be quantised.
+    multiply = functools.partial(qlinear_op.linear, exact=getattr(layer, "_full_precision_mm_config", False))
     if len(sections) == 1:
         return multiply(source, sections[0], bias, *factors)
     heights = [section.rows for section in sections]
     biases = [None] * len(sections) if bias is None else bias.split(heights)
     sides = [(factors[0], up) for up in factors[1].split(heights)] if factors else [()] * len(sections)
     return torch.cat([multiply(source, *both, *side) for *both, side in zip(sections, biases, sides, strict=True)], -1)
-
-
-def multiply(source: Tensor, weight: Packed[Tensor], bias: Tensor | None, *factors: Tensor) -> Tensor:
-    """Every product of ComfyUI's with a packed weight goes through here."""
-    return qlinear_op.linear(source, weight, bias, *factors)
 
 
 def _applied(functions: list[Callable[[Tensor], Tensor]], value: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from comfyui_vulkan.patching import Editor
 from comfyui_vulkan.selection import Selection
 from comfyui_vulkan.session import Session
 from comfyui_vulkan.vulkan import vk
-from vk_runtime import DeviceLost, OutOfHostMemory, VulkanError
+from vk_runtime import DeviceLost, OutOfHostMemory, VulkanError, calibration
 
 SHORTAGES = (OutOfHostMemory, torch.OutOfMemoryError)
 ON_THE_CPU = "on the CPU, which is slow"
@@ -189,7 +189,7 @@ class Recovery:
             case 1:
                 return "as it was"
             case 2:
-                self._session.selection.condemn(kind, matrix_fault="it failed twice")
+                self._session.selection.condemn(kind, dropped=dict.fromkeys(calibration.DROPPABLE, "it failed twice"))
                 return f"with portable {kind} kernels"
             case 3:
                 self._session.selection.condemn(kind, fault="it failed three times")

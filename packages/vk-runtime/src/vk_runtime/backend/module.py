@@ -7,7 +7,6 @@ import torch
 
 from ..driver.adapter import Adapter
 from ..driver.errors import VulkanUnavailable
-from ..kernels.gemm.engines import ENGINES
 from . import devices
 from .devices import DeviceLike
 from .tensors import vram_only as vram_only
@@ -90,15 +89,12 @@ def reset_peak_memory_stats(device: DeviceLike = None) -> None:
     pool.peak = pool.allocated
 
 
-def disable(kind: str, reason: str, matrix_only: bool = False, device: DeviceLike = None) -> None:
-    """Sends a kind of kernel to the CPU or, with `matrix_only`, to the portable tier, until reset()."""
+def disable(kind: str, reason: str, device: DeviceLike = None) -> None:
+    """Sends a kind of kernel to the CPU, until reset()."""
     if kind == "copy":
         raise ValueError("Copies cannot be disabled, as the CPU fallback needs them.")
     for index in range(device_count()) if device is None else [devices.index_of(device)]:
-        if matrix_only:
-            devices.gpu(index).dropped.update((engine.name, kind) for engine in ENGINES)
-        else:
-            devices.gpu(index).disabled[kind] = reason
+        devices.gpu(index).disabled[kind] = reason
     devices.changed()
 
 

@@ -8,6 +8,7 @@ from ..core.view import View
 from ..gemm import engines
 from ..gemm.engines import DOT4, INT8_MATRIX, Engine
 from ..gemm.loader import strided
+from ..gemm.quantize import KIND as QUANTIZING
 from ..gemm.quantize import quantize
 from ..gemm.workgroup import matrix_shape
 from ..reduction.reduce import SUM, reduce
@@ -19,7 +20,7 @@ HEAD_MULTIPLE = 32  # the longest K of any matrix core
 def choose(plan: Plan, pv: Engine) -> Engine | None:
     """The int8 engine that can work beside `pv`, if it is the faster."""
     engine = INT8_MATRIX if pv.matrix_cores else DOT4
-    if engine not in engines.usable(plan, INT8_KIND):
+    if engine not in engines.usable(plan, INT8_KIND, QUANTIZING):
         return None
     if pv.matrix_cores and matrix_shape(plan.adapter, engine)[:2] != matrix_shape(plan.adapter, pv)[:2]:
         return None

@@ -46,8 +46,8 @@ class Target:
     """The names of engines that have failed, each with the kind of kernel in which it did, or None for all."""
     speeds: dict[str, float] = field(default_factory=dict)
     """Operations a second, by the name of each engine that has been timed."""
-    int8_by_default: str = "off"
-    """What holds where VKRT_INT8 is not set."""
+    policy: str | None = None
+    """A value of VKRT_INT8 that holds in place of the environment's."""
     facts: dict[Any, Any] = field(default_factory=dict)
     """What planners have measured or loaded."""
 

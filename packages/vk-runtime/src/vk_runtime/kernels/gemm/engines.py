@@ -59,12 +59,16 @@ INT8_MATRIX = Engine("int8 matrix cores", torch.int8, 8, lambda adapter: bool(ad
 ENGINES = (FMA, PACKED_FP16, DOT2, DOT4, BF16_MATRIX, FP16_MATRIX, INT8_MATRIX)
 
 
-def policy(plan: Plan) -> str:
-    """How far accuracy may be traded for speed. `off` also rules out the fp16 sums of the packed fp16 engine."""
-    setting = os.environ.get("VKRT_INT8", "").strip().lower() or plan.target.int8_by_default
+def policy_from_environment(default: str) -> str:
+    setting = os.environ.get("VKRT_INT8", "").strip().lower() or default
     if setting not in POLICIES:
         raise VulkanUnavailable(f"VKRT_INT8 is {setting!r}; it must be one of {', '.join(POLICIES)}.")
     return setting
+
+
+def policy(plan: Plan) -> str:
+    """How far accuracy may be traded for speed. `off` also rules out the fp16 sums of the packed fp16 engine."""
+    return plan.target.policy or policy_from_environment("off")
 
 
 def speed(plan: Plan, engine: Engine) -> float:
@@ -76,13 +80,11 @@ def speed(plan: Plan, engine: Engine) -> float:
     return 0.0 if engine is PACKED_FP16 else engine.nominal_speed
 
 
-def usable(plan: Plan, kind: str) -> list[Engine]:
-    """Those that the device offers, less any that has failed: in this kind of kernel, or altogether."""
-    dropped = plan.target.dropped
+def usable(plan: Plan, *kinds: str) -> list[Engine]:
+    """Those that the device offers, less any that has failed: in one of these kinds of kernel, or altogether."""
+    failed = {name for name, kind in plan.target.dropped if kind is None or kind in kinds}
     return [
-        engine
-        for engine in ENGINES
-        if engine is FMA or (engine.offered(plan.adapter) and not {(engine.name, kind), (engine.name, None)} & dropped)
+        engine for engine in ENGINES if engine is FMA or (engine.offered(plan.adapter) and engine.name not in failed)
     ]
 
 

@@ -13,6 +13,7 @@ from .cost_model import LAUNCH_COST, Problem
 from .engines import Engine
 from .gemm import gemm
 from .loader import strided
+from .quantize import KIND as QUANTIZING
 from .quantize import LONGEST_ROW, Quantized, int8_loader, quantize
 
 KIND = "int8 linear"
@@ -20,8 +21,8 @@ FEWEST_ROWS = 16  # with fewer, the time goes to reading the weight
 _LARGEST_TEMPORARY = 512 << 20
 
 
-def fastest_engine(plan: Plan, kind: str = KIND) -> Engine | None:
-    found = [engine for engine in engines.usable(plan, kind) if engine.is_int8]
+def fastest_engine(plan: Plan) -> Engine | None:
+    found = [engine for engine in engines.usable(plan, KIND, QUANTIZING) if engine.is_int8]
     return max(found, key=lambda engine: engines.speed(plan, engine), default=None)
 
 
