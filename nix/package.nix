@@ -31,13 +31,7 @@ let
 
   testTools =
     ps:
-    [
-      ps.accelerate
-      ps.expecttest
-      ps.hypothesis
-      ps.pytest
-      ps.pytest-xdist
-    ]
+    lib.attrVals (lib.importTOML ../pyproject.toml).dependency-groups.dev ps
     ++ lib.concatMap (package: package.optional-dependencies.test) [
       ps.comfyui-vulkan
       ps.comfyui-vulkan-modelutils

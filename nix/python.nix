@@ -74,9 +74,14 @@ let
       inherit (python3.pkgs) einops kornia-rs safetensors;
     }
     # These are rebuilt on the user's machine, where their long and partly flaky tests would only get in the way.
-    // lib.genAttrs [ "torchaudio" "torchcodec" "torchsde" "torchvision" ] (
-      name: prev.${name}.overridePythonAttrs { doCheck = false; }
-    );
+    // lib.genAttrs [
+      "accelerate"
+      "diffusers"
+      "torchaudio"
+      "torchcodec"
+      "torchsde"
+      "torchvision"
+    ] (name: prev.${name}.overridePythonAttrs { doCheck = false; });
 
   python = python3.override {
     self = python;

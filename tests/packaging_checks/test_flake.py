@@ -13,7 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
-from scripts.provision import COMFYUI, PINS, ROOT, download
+from scripts.provision import COMFYUI, GROUPS, PINS, ROOT, download
 
 NIX_FILES = [ROOT / "flake.nix", *sorted(ROOT.glob("nix/*.nix"))]
 REQUIREMENTS = tomllib.loads((ROOT / "nix/requirements.toml").read_text())
@@ -61,6 +61,7 @@ def test_nix_provides_what_comfyui_and_our_packages_require():
     assert_pins_satisfy(comfyui_requirements())
     for manifest in ROOT.glob("packages/*/pyproject.toml"):
         assert_pins_satisfy(map(Requirement, tomllib.loads(manifest.read_text())["project"]["dependencies"]))
+    assert all(canonicalize_name(Requirement(line).name) == line for line in GROUPS["dev"]), "Nix takes bare names"
 
 
 def test_this_environment_has_the_pinned_versions():
