@@ -10,7 +10,6 @@ from vk_runtime.extension import Argument, Define, Divisor, Loader, Plan, View, 
 from ..formats import FORMATS, Packed, tiles_across
 
 _DECODERS = Path(__file__).with_name("decoders")
-_SPANS = dict.fromkeys(("nvfp4", "Q2_K", "Q3_K", "Q6_K"), 2) | dict.fromkeys(("Q4_K", "Q5_K", "IQ4_XS"), 4)
 
 
 class Decoder(NamedTuple):
@@ -46,7 +45,14 @@ def decoder(plan: Plan, weight: Packed[View], dtype: torch.dtype) -> Decoder:
             defines = element_defines(scales.dtype, aligned=False)
         else:
             arguments["tiles_across"] = tiles_across(weight)
-    return Decoder(Loader(file, arguments, defines, form.block_bytes / form.block, _SPANS.get(weight.format, 1)))
+    return Decoder(Loader(file, arguments, defines, form.block_bytes / form.block, _span(weight.format)))
+
+
+def _span(name: str) -> int:
+    """The chunks that share a scale, or as many as take 16 bytes."""
+    if name in ("nvfp4", "mxfp8", "Q8_0", "Q3_K", "Q6_K"):
+        return 2
+    return 4 if FORMATS[name].gguf else 1
 
 
 def fits_fp16(weight: Packed[View]) -> bool:

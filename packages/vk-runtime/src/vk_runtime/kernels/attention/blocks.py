@@ -5,7 +5,7 @@ from dataclasses import replace
 from ...driver.adapter import Adapter
 from ..core import tuned
 from ..core.plan import Plan
-from ..gemm.engines import PACKED_FP16
+from ..gemm.engines import INT8_MATRIX, PACKED_FP16
 from ..gemm.workgroup import Tile
 from .workgroup import Block, Engines, MmaBlock, SimtBlock, for_block
 
@@ -27,8 +27,8 @@ _MMA: dict[int, list[Block]] = {
         MmaBlock(m=64, n=32, subgroups=4),
     ],
     96: [
-        MmaBlock(m=128, n=64, subgroups=8),
         MmaBlock(m=64, n=64, subgroups=4),
+        MmaBlock(m=128, n=64, subgroups=8),
         MmaBlock(m=128, n=32, subgroups=8),
         MmaBlock(m=64, n=32, subgroups=4),
         MmaBlock(m=128, n=16, subgroups=8),
@@ -74,6 +74,8 @@ _SIMT: dict[int, list[Block]] = {
         SimtBlock(Tile(m=64, n=64, k=16, workers_m=16, workers_n=16)),
     ],
 }
+# With int8 queries and keys, these come first.
+_INT8_MMA = {48: MmaBlock(m=128, n=64, subgroups=4), 128: MmaBlock(m=64, n=64, subgroups=4)}
 # A software driver takes minutes to compile those.
 _SOFTWARE_MMA = MmaBlock(m=32, n=8, subgroups=4)
 _SOFTWARE_SIMT = SimtBlock(Tile(m=32, n=64, k=8, workers_m=8, workers_n=16, rolled=True))
@@ -95,6 +97,8 @@ def candidates(adapter: Adapter, engines: Engines, size: int) -> list[Block]:
         listed: list[Block] = [_SOFTWARE_MMA if engines.qk.matrix_cores else _SOFTWARE_SIMT]
     else:
         listed = (_MMA if engines.qk.matrix_cores else _SIMT)[_head_class(size)]
+        if engines.qk is INT8_MATRIX and _head_class(size) in _INT8_MMA:
+            listed = list(dict.fromkeys([_INT8_MMA[_head_class(size)], *listed]))
     # A word of the narrower operands holds more of K, and fp16 partial sums are flushed after each tile of it.
     wider = 4 if engines.qk.is_int8 else 2 if engines.qk is PACKED_FP16 else 1
     return [SimtBlock(replace(b.tile, k=wider * b.tile.k)) if isinstance(b, SimtBlock) else b for b in listed]

@@ -21,6 +21,8 @@ from ..gemm.workgroup import (
 )
 from . import fragments
 
+_LARGEST_LIGHT_HEAD = 64  # up to here registers are not what limits the kernel on matrix cores
+
 
 class Engines(NamedTuple):
     """They are the same, except that the first may be int8. Both use matrix cores, or neither does."""
@@ -89,7 +91,7 @@ def _mma(plan: Plan, engines: Engines, block: MmaBlock, qk_size: int, v_size: in
         "TILE_N": block.n,
         "K_CHUNKS": k_chunks,
         "K_PITCH": k_chunks + 1,
-        "SPLITS_LOOP": adapter.kind != "cpu",  # which takes twice as long to compile it
+        "SPLITS_LOOP": v_size > _LARGEST_LIGHT_HEAD and adapter.kind != "cpu",  # which takes long to compile it
         "K_START": k_start,
         "SHARED_QUERIES": block.shared_queries,
         "V_CHUNKS": v_chunks,

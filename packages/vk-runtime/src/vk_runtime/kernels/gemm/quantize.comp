@@ -58,59 +58,29 @@ uint pack_codes(vec4 x, float inverse) {
     return bitfieldInsert(bitfieldInsert(bits.x, bits.y, 8, 8), bitfieldInsert(bits.z, bits.w, 8, 8), 16, 16);
 }
 
-vec4 held[ROUNDS][4];
-
-// Exchanges four vec4s with other threads, so that those held differ in the next digit, and mixes them.
-vec4[4] mix_across_threads(vec4 x[4], uint digit) {
-    UNROLLED(i, 4) exchanged[swizzled(place_of(digit, i))] = x[i];
-    barrier();
-    UNROLLED(i, 4) x[i] = exchanged[swizzled(place_of(digit + 1, i))];
-    return mix_between(x);
-}
-
-#if INTERLEAVED
-// Four threads share a group of 256 and take every fourth segment, so that the last stage is within each thread. One
-// exchange then does, instead of two, and leaves each thread with four consecutive segments.
-uint segment_of(uint round, uint lane) { return round / 4 * 4 * LANES + lane / 4 * 16 + round % 4 * 4 + lane % 4; }
-uint word_of(uint round, uint i) { return (round / 4 * LANES + thread % LANES) * 16 + round % 4 * 4 + i; }
-
-void mix_segments() {
-    UNROLLED(fourth, ROUNDS / 4) UNROLLED(i, 4) {
-        vec4 across[4];
-        UNROLLED(round, 4) across[round] = held[4 * fourth + round][i];
-        if (fourth + i > 0) barrier();
-        across = mix_across_threads(mix_between(across), 0);
-        UNROLLED(round, 4) held[4 * fourth + round][i] = across[round];
-    }
-}
-#else
-uint segment_of(uint round, uint lane) { return round * LANES + lane; }
-uint word_of(uint round, uint i) { return (round - thread / LANES) * LANES * 4 + place_of(LAST_DIGIT, i); }
-
-void mix_segments() {
-    UNROLLED(round, ROUNDS) {
-        if (round > 0 && STAGES > 2) barrier();
-        UNROLLED(digit, LAST_DIGIT) held[round] = mix_across_threads(held[round], digit);
-    }
-}
-#endif
-
 void main() {
     uint batch = group, own_row = thread / LANES, lane = thread % LANES;
     uint row = fast_divmod(batch, args.groups) * ROWS + own_row;
     source_Row source = source_row(batch, min(row, args.rows - 1));
     if (thread < ROWS / ROWS_PER_SCALE) maxima[thread] = floatBitsToUint(SMALLEST_MAXIMUM);
 
+    vec4 held[ROUNDS][4];
     UNROLLED(round, ROUNDS) {
-        held[round] = load_segment(batch, source, segment_of(round, lane) * 16);
+        held[round] = load_segment(batch, source, (round * LANES + lane) * 16);
         UNROLLED(i, 4) held[round][i] = mix_within(held[round][i]);
         if (STAGES > 1) held[round] = mix_between(held[round]);
     }
-    mix_segments();
 
     float largest = 0.0;
     uint non_finite = 0;  // max() may drop a NaN, but rotation has spread any over its whole group
     UNROLLED(round, ROUNDS) {
+        if (round > 0 && STAGES > 2) barrier();
+        UNROLLED(digit, LAST_DIGIT) {
+            UNROLLED(i, 4) exchanged[swizzled(place_of(digit, i))] = held[round][i];
+            barrier();
+            UNROLLED(i, 4) held[round][i] = exchanged[swizzled(place_of(digit + 1, i))];
+            held[round] = mix_between(held[round]);
+        }
         UNROLLED(i, 4) UNROLLED(e, 4) largest = max(largest, abs(held[round][i][e]));
         UNROLLED(i, STAGES > 1 ? 1 : 4) non_finite = max(non_finite, magnitude_bits(held[round][i].x));
     }
@@ -122,12 +92,13 @@ void main() {
 
     largest = uintBitsToFloat(maxima[own_scale]);
     uint first_word = (batch * args.rows + row) * args.row_words;
-    const uint ADJACENT = INTERLEAVED == 1 || STAGES <= 2 ? 4 : 1;
+    const uint ADJACENT = LAST_DIGIT == 0 ? 4 : 1;  // of a thread's four words
     UNROLLED(round, ROUNDS) UNROLLED(store, 4 / ADJACENT) {
-        uint word = word_of(round, store);
+        uint word = (round - own_row) * LANES * 4 + place_of(LAST_DIGIT, store);
         uvec4 words;
         UNROLLED(i, ADJACENT) words[i] = pack_codes(held[round][store + i], 127.0 / largest);
-        if (PADDED == 0 || word < args.row_words) store_bytes(element(args.codes, first_word + word, 4), 4 * ADJACENT, words);
+        uint64_t address = element(args.codes, first_word + word, 4);
+        if (PADDED == 0 || word < args.row_words) store_bytes(address, 4 * ADJACENT, words);
     }
     if (lane == 0 && own_row % ROWS_PER_SCALE == 0) {
         uint scales = (args.rows + ROWS_PER_SCALE - 1) / ROWS_PER_SCALE;

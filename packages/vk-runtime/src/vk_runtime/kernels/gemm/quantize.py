@@ -25,7 +25,6 @@ LONGEST_ROW = 32768  # a workgroup holds a row in its registers
 SEGMENT = 16
 """The elements that a thread rotates, and the bytes that an int8 engine loads, at once."""
 _FEWEST_THREADS, _MOST_LANES = 128, 256
-_INTERLEAVES = True
 _HERE = Path(__file__).parent
 
 
@@ -60,9 +59,9 @@ def quantize(
     """
     batches, rows, k = shape
     padded = round_up(k, max(rotation, multiple))
-    interleaved = rotation == 256 and _INTERLEAVES
-    rounds = round_up(ceil_div(padded, SEGMENT * _MOST_LANES), 4 if interleaved else 1)
-    lanes = round_up(ceil_div(padded, SEGMENT * rounds), 4 if interleaved else ceil_div(rotation, SEGMENT))
+    # A second round hides the latency of the first, where that leaves threads enough.
+    rounds = max(ceil_div(padded, SEGMENT * _MOST_LANES), 2 if padded > SEGMENT * _FEWEST_THREADS else 1)
+    lanes = round_up(ceil_div(padded, SEGMENT * rounds), ceil_div(rotation, SEGMENT))
     group_rows = round_up(max(1, _FEWEST_THREADS // lanes), rows_per_scale)
     codes = plan.empty((batches, rows, padded), torch.int8)
     scales = plan.empty((batches, ceil_div(rows, rows_per_scale)), torch.float32)
@@ -76,7 +75,6 @@ def quantize(
         "STAGES": rotation.bit_length() // 2,
         "ROWS_PER_SCALE": rows_per_scale,
         "PADDED": k < SEGMENT * lanes * rounds,
-        "INTERLEAVED": interleaved,
         "CENTRED": mean is not None,
     }
     for name, loader in {"source": source, "mean": mean}.items():
