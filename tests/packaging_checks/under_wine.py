@@ -44,8 +44,8 @@ class Wine:
             "LANG": "C.UTF-8",
             "PATH": "/usr/bin",
             "WINEDEBUG": "-all",
-            # Wine's own C runtime lacks what PyTorch calls, and Python's WMI module does not work there.
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;_wmi.pyd,mscoree,mshtml=",
+            # Wine's C and C++ runtimes lack what PyTorch calls, WMI fails, and the debugger would wait for a user.
+            "WINEDLLOVERRIDES": "ucrtbase,msvcp140=n,b;_wmi.pyd,mscoree,mshtml,winedbg.exe=",
             "WINEPATH": r"C:\Python;C:\Python\Library\bin",
             "KMP_AFFINITY": "disabled",  # OpenMP would ask for the NUMA nodes, which Wine does not implement
             "PYTHONPATH": windows_path(CHECKOUT / "tests/packaging_checks/wine_site"),
