@@ -152,7 +152,7 @@ def test_the_managers_restart_keeps_the_arguments(wine):
 
 
 def test_the_runtimes_tests_pass(wine):
-    assert wine.run("python", "-m", "pip", "install", "--quiet", "expecttest", "hypothesis", "pytest") == 0
+    assert wine.run("python", "-m", "pip", "install", "--quiet", *provision.GROUPS["dev"]) == 0
     assert wine.run("python", "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", r"tests\runtime") == 0
 
 
