@@ -61,6 +61,8 @@ def test_picture_and_panel(page, panel, server, tmp_path):
     expect(panel.get_by_role("row", name="Tier")).to_contain_text("matrix")
     expect(panel.get_by_role("row", name="VRAM in use")).to_contain_text(re.compile(r"[1-9][\d.]* MiB of 2.00 GiB"))
     expect(table(panel, "Fell back to the CPU")).to_contain_text("Nothing")
+    engine = server.get("/vulkan/status")["report"]["devices"][0]["engines"]["fp16"]
+    expect(table(panel, "What multiplies").get_by_role("row", name=f"fp16 {engine}", exact=True)).to_be_visible()
     expect(table(panel, "Models folder")).to_contain_text(str(server.data / "models"))
     expect(panel).not_to_contain_text("undefined")
     page.screenshot(path=tmp_path / "panel.png")

@@ -56,6 +56,10 @@ function describeDevice({ device, adapter, tier, precisions, vram_source }, { fr
   ]);
 }
 
+function describeEngines({ device, engines }) {
+  return table(`What multiplies each type of weight on ${device}`, Object.entries(engines));
+}
+
 function describeSelfTests({ device, self_tests }) {
   return table(`Self-tests of ${device}`, Object.entries(self_tests).map(([kind, test]) => [kind, test.summary]));
 }
@@ -83,6 +87,7 @@ function describe({ notices, report, memory, running, last_prompt, models_folder
     group(...report.devices.map((device, index) => describeDevice(device, memory[index]))),
     group(...running.map((node) => remark("A prompt is running", node))),
     group(...(last_prompt ? describePrompt(last_prompt) : [])),
+    group(...report.devices.map(describeEngines)),
     remark("Models folder", models_folder),
     group(...report.devices.map(describeSelfTests)),
   );
