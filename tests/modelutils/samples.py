@@ -1,5 +1,6 @@
 """Seeded LoRA layers, and the changes that they stand for, computed without the code under test."""
 
+import numpy as np
 import torch
 
 KOHYA, PEFT = (".lora_down.weight", ".lora_up.weight"), (".lora_A.weight", ".lora_B.weight")
@@ -53,3 +54,15 @@ def close(actual, expected, tolerance=1e-5):
 def same_bytes(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     assert torch.equal(actual.flatten().view(torch.uint8), expected.flatten().view(torch.uint8))
+
+
+def weights_like_a_models(kind, shape=(64, 1024)):
+    """From NumPy's legacy generator, whose stream is frozen, so that figures measured on them keep holding."""
+    random = np.random.RandomState(0)
+    values = {
+        "normal": lambda: random.standard_normal(shape),
+        "heavy tails": lambda: random.standard_t(3, shape),
+        "outlier columns": lambda: random.standard_normal(shape) * np.exp(random.standard_normal(shape[1])),
+        "positive": lambda: random.uniform(0.5, 1, shape),
+    }[kind]()
+    return torch.from_numpy(values * 0.02).half()

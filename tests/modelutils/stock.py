@@ -16,6 +16,7 @@ sys.path.append(os.environ["COMFYUI_PATH"])
 import comfy.cli_args
 
 with mock.patch.object(comfy.cli_args.args, "cpu", True):
+    import comfy.diffusers_convert
     import comfy.lora
     import comfy.sd
     from comfy import model_patcher, sd1_clip, sdxl_clip, supported_models
@@ -53,6 +54,9 @@ CONFIGS = {
     ),
     "Krea2": dict(features=64, tdim=16, txtdim=32, heads=1, kvheads=1, layers=1, txtheads=1, txtkvheads=1),
     "QwenImage": dict(num_layers=1, num_attention_heads=1, joint_attention_dim=16),
+    "WAN21_I2V": dict(
+        image_model="wan2.1", model_type="i2v", dim=32, ffn_dim=256, num_heads=1, num_layers=1, text_dim=16, in_dim=36,
+    ),
 }  # fmt: skip
 _CLIP = dict(hidden_size=32, intermediate_size=48, num_attention_heads=2, num_hidden_layers=3, projection_dim=32)
 

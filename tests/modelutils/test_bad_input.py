@@ -13,11 +13,22 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from safetensors.torch import save as serialise
 
-from modelutils import Compare, Inspect, LoraApply, LoraMerge, LoraResize, Merge, ModelUtilsError
+from modelutils import (
+    Compare,
+    Convert,
+    Inspect,
+    LoraApply,
+    LoraExtract,
+    LoraMerge,
+    LoraResize,
+    Merge,
+    ModelUtilsError,
+    patterns,
+)
 from modelutils.lora import keys
 from modelutils.storage.source import Source
 
-from .samples import SUFFIXES
+from .samples import ROOT, SUFFIXES, pair
 
 GOOD = serialise({"a": torch.ones(4), "b": torch.ones(2, 3).half()}, {"k": "v"})
 ENTRY = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
@@ -83,6 +94,47 @@ def test_paths_that_are_not_files(tmp_path):
             Inspect(path).run()
 
 
+@pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "float8_e5m2"])
+def test_one_value_that_is_not_finite_is_an_error_that_names_its_tensor(value, dtype, save, tmp_path):
+    key, sound = "blocks.0.proj.weight", torch.ones(12, 10)
+    sound[0, :2] = torch.tensor([-57344, 57344])  # the largest of e5m2
+    spoilt = sound.clone()
+    spoilt[-1, -1] = value
+    good, bad = (save({key: weight.to(getattr(torch, dtype)), "other": [1.0]}) for weight in (sound, spoilt))
+    tools = [
+        Merge(good, bad, mode="enhanced-dare"),
+        LoraExtract(bad, good),
+        Convert(bad, dtype="bf16" if dtype == "float16" else "fp16"),
+    ]
+    for tool in [*tools, LoraApply(bad, [save(pair())], requantize=True), Compare(good, bad)]:
+        with pytest.raises(ModelUtilsError, match=f"{key} in {bad.name} holds NaN or infinity"):
+            tool.run(None if tool.analysis else tmp_path / "out.safetensors")
+    Merge(good, bad, exclude="proj").run(tmp_path / "out.safetensors")
+    Compare(good, good).run()
+
+
+def test_a_nan_in_a_lora_is_an_error_and_one_in_a_noise_schedule_is_not(save, run):
+    lora = pair(dtype=torch.float8_e4m3fn)
+    lora[f"{ROOT}.lora_up.weight"][0, 0] = torch.nan
+    for tool in (LoraMerge([save(lora)]), LoraResize(save(lora))):
+        with pytest.raises(ModelUtilsError, match=r"lora_up\.weight in .* holds NaN"):
+            run(tool)
+    model = save({"w": [1.0], "sqrt_recip_alphas_cumprod": [torch.inf], "model_ema.num_updates": torch.inf})
+    assert run(Merge(model, model))["model_ema.num_updates"] == torch.inf and not Compare(model, model).run().notes
+
+
+@pytest.mark.parametrize("pattern", [r"(\w+\.?)+bias", r"(\w|\w\w|\.)+\1bias", r"((x{999}){999}){999}"])
+def test_a_pattern_that_backtracks_without_end_is_answered_or_refused(pattern, save, run, monkeypatch):
+    monkeypatch.setattr(patterns, "_PATIENCE", 0.2)
+    layer = "model.diffusion_model.output_blocks.0.1.transformer_blocks.0.attn1.to_out.0"
+    path = save({f"{layer}.weight": [1.0], f"{layer}.bias": [1.0]})
+    try:
+        assert f"{layer}.weight" in run(Merge(path, path, discard=pattern))
+    except ModelUtilsError as error:
+        assert "takes too long" in str(error) or "repeats too often" in str(error)
+
+
 def accepted_only_if_safetensors_reads_the_same(data, path):
     path.write_bytes(data)
     with contextlib.suppress(ModelUtilsError):
@@ -117,7 +169,11 @@ ROOTS = ["lora_unet_a", "diffusion_model.a", "a", "transformer.transformer_block
 ROLES = [".alpha", ".dora_scale", ".lora_mid.weight", ".reshape_weight", ".diff", ".diff_b", ".set_weight", ".x"]
 FORMS = [*SUFFIXES, (".lokr_w1", ".lokr_w2"), (".lokr_w1", ".lokr_w2_a", ".lokr_w2_b", ".lokr_t2"), ()]
 FORMS += [tuple(f".hada_w{n}_{side}" for n in "12" for side in "ab")]
-SHAPES = st.sampled_from([(2, 2)] * 9 + [(), (1,), (2,), (1, 1), (2, 1), (1, 2), (0, 2), (2, 2, 1, 1), (2, 2, 3)])
+FORMS += [(".oft_blocks",), tuple(f".{name}.weight" for name in ("a1", "a2", "b1", "b2"))]
+ROLES += [".lora_magnitude_vector", ".rescale"]
+SHAPES = st.sampled_from(
+    [(2, 2)] * 9 + [(), (1,), (2,), (1, 1), (2, 1), (1, 2), (0, 2), (2, 2, 1, 1), (2, 2, 3), (1, 2, 2)]
+)
 
 
 @st.composite

@@ -101,8 +101,10 @@ def test_a_signal_leaves_the_old_file_whole(number, save, tmp_path):
     assert (process.returncode, left) == ((-9, [".partial"]) if number == signal.SIGKILL else (130, []))
 
 
-def test_an_empty_file_of_rules_is_refused(tmp_path, capsys):
-    (rules := tmp_path / "rules.txt").write_text("\n")
+@pytest.mark.parametrize("text", ["\n", "\ufeff# (x) alpha:1\r\n  # later\r\n"])
+@pytest.mark.parametrize("flag", ["--rules-file", "--include-file", "--exclude-file"])
+def test_a_file_without_entries_is_refused(flag, text, tmp_path, capsys):
+    (rules := tmp_path / "rules.txt").write_bytes(text.encode())
     with pytest.raises(SystemExit):
-        main(["merge", "a.safetensors", "b.safetensors", "--rules-file", str(rules)])
+        main(["merge", "a.safetensors", "b.safetensors", flag, str(rules)])
     assert "rules.txt is empty" in capsys.readouterr().err

@@ -54,6 +54,10 @@ def test_every_spelling_applies_and_merges_as_in_comfyui(family, save, run):
         assert_equal(model.patched((merged, 1)), expected)
 
 
+def glora(*shapes):
+    return {f"{name}.weight": shape for name, shape in zip(("a1", "a2", "b1", "b2"), shapes, strict=True)}
+
+
 def variants(root, shape):
     """One layer in each form that LyCORIS and kohya write."""
     out, inner, *kernel = shape
@@ -64,6 +68,10 @@ def variants(root, shape):
         "lokr-factored": {
             "lokr_w1_a": (4, 1), "lokr_w1_b": (1, 2), "lokr_w2_a": (out // 4, 3), "lokr_w2_b": (3, columns // 2),
         },
+        "oft": {"oft_blocks": (4, out // 4, out // 4)},
+        "boft": {"oft_blocks": (3, out // 2, 2, 2), "rescale": (out, *[1] * len(shape[1:]))},
+        "glora": glora((inner, 3), (3, inner), (out, 3), (3, *shape[1:])),
+        "glora-old": glora((3, columns), (columns, 3), (3, columns), (out, 3)),
         "flat": {"lora_up.weight": (out, 3), "lora_down.weight": (3, columns)},
     }  # fmt: skip
     if kernel:
@@ -80,7 +88,7 @@ def variants(root, shape):
     }
     ones = [1] * len(kernel)
     for name, size in {"rows": (out, 1, *ones), "columns": (1, inner, *ones)}.items():
-        for form in ("flat", "lokr"):
+        for form in ("flat", "lokr", "glora"):
             layers[f"dora-{name}-{form}"] = layers[form] | {"dora_scale": torch.rand(size) + 0.5}
     layers["diff"] = {"diff": torch.randn(shape) / 8, "diff_b": torch.randn(out)}
     layers["set"] = {"set_weight": torch.randn(shape)}
@@ -109,13 +117,13 @@ def test_every_form_of_layer_works_in_every_tool(form, sdxl, small_base, save, r
 
     applied = run(LoraApply(small_base, [save(other), path], strength=[-0.5, 0.7]))
     assert_equal(applied, {key: together[key] for key in applied})
-    base = small_base if form.startswith(("dora", "set")) else None
+    base = small_base if form.startswith(("dora", "set", "oft", "boft", "glora")) else None
     merged = run(LoraMerge([save(other), path], strength=[-0.5, 0.7], base=base))
     assert not [key for key in merged if key.endswith(".alpha")]
     assert_equal(sdxl.patched((merged, 1)), together)
     assert_equal(sdxl.patched((run(LoraResize(path, rank=64)), 0.7)), alone)
     sdxl.patched((run(LoraResize(path, rank=1)), 1))
-    if form not in ("diff", "set"):
+    if form not in ("diff", "set", "oft", "boft"):
         assert_equal(sdxl.patched((run(LoraNormalize(path, base=small_base)), 0.7)), alone)
 
 
@@ -194,7 +202,12 @@ def loaded_weights(path):
 
 @pytest.mark.parametrize(
     ("dtype", "name", "bound"),
-    [("fp8", "float8_e4m3fn", 0.03), ("fp8-e5m2", "float8_e5m2", 0.06), ("int8", "int8_tensorwise", 0.01)],
+    [
+        ("fp8", "float8_e4m3fn", 0.03),
+        ("fp8-e5m2", "float8_e5m2", 0.06),
+        ("int8", "int8_tensorwise", 0.01),
+        ("int8-convrot", "int8_tensorwise", 0.01),
+    ],
 )
 def test_comfyui_loads_quantised_files_and_those_baked_into(dtype, name, bound, save, run):
     flux, prefix, key = stock.model("Flux"), "model.diffusion_model.", "single_blocks.0.linear1.weight"

@@ -7,6 +7,8 @@ import json
 import os
 import resource
 import shutil
+import subprocess
+import sys
 import threading
 import weakref
 from collections import Counter
@@ -16,6 +18,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 from unifiedefficientloader import IncrementalSafetensorsWriter, UnifiedSafetensorsLoader
 
 import modelutils
@@ -49,7 +52,7 @@ def uses(tree):
         (".load", []),
         (".load_torch_file", []),
         (".get_output_directory", []),
-        (".get_folder_paths", []),
+        (".get_folder_paths", ["nodes/artifact_paths.py"]),
         (".async_stream", ["storage/source.py"]),
         ("unifiedefficientloader", ["storage/header.py", "storage/source.py", "storage/writer.py"]),
         ("folder_paths", ["nodes/artifact_paths.py"]),
@@ -130,6 +133,19 @@ def test_memory_holds_two_units_and_all_is_released(name, tools, watch, tmp_path
     assert watch.most <= 2 * reads + 2 * writes
 
 
+def test_small_units_are_read_ahead_within_the_bound(save, watch, tmp_path):
+    tensors = {f"blocks.{n}.proj.weight": torch.randn(128 if n == 50 else 8, 64) for n in range(100)}
+    held = []
+    Merge(save(tensors), save(tensors)).run(
+        tmp_path / "out.safetensors",
+        progress=lambda *_: held.append(
+            sum({id(t): t.nbytes for r in watch.tensors if (t := r()) is not None}.values())
+        ),
+    )
+    watch.check()
+    assert max(held) <= 2.25 * 128 * 64 * 4 + 128 * 64 * 4  # with the largest's own result
+
+
 @pytest.fixture
 def destination(tmp_path):
     """An old output, alone in its folder, that the test must leave so."""
@@ -205,6 +221,13 @@ def test_no_file_is_replaced_unasked(tools, destination, tmp_path, monkeypatch):
     assert late.read_text() == "first"
     with pytest.raises(ModelUtilsError, match="one of the inputs"):
         tool.run(tool.a, overwrite=True)
+    (tmp_path / "link").symlink_to(tmp_path)
+    for folder in ("new/..", "new/deeper/../..", "new/../link", "link/new/.."):
+        with pytest.raises(ModelUtilsError, match="one of the inputs"):
+            tool.run(tmp_path / folder / tool.a.name, overwrite=True)
+    with pytest.raises(ModelUtilsError, match="already exists"):
+        tool.run(tmp_path / "new/.." / late.name, progress=failing)
+    assert not (tmp_path / "new").exists()
     late.chmod(0o600)
     tool.run(late, overwrite=True)
     assert late.stat().st_size > 1000 and late.stat().st_mode & 0o777 == 0o600
@@ -222,3 +245,14 @@ def test_tensors_are_aligned_and_the_header_fits_whatever_its_size(save, run):
         header = json.loads(data[8 : 8 + length])
         assert all((8 + length + header[key]["data_offsets"][0]) % value.itemsize == 0 for key, value in output.items())
         assert length - len(data[8 : 8 + length].rstrip()) < 200
+
+
+def test_importing_leaves_the_log_alone_and_decoding_needs_no_runtime(save, tmp_path):
+    weight = {"a.weight": torch.full((2, 2), 3, dtype=torch.int8), "a.weight_scale": torch.tensor(0.5)}
+    script = (
+        "import logging, sys; sys.modules['vk_runtime'] = None; import modelutils;"
+        "modelutils.Convert(sys.argv[1]).run(sys.argv[2]); print(*map(logging.getLevelName, (15, 30)))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, save(weight), tmp_path / "out.safetensors"])
+    assert printed.split() == [b"Level", b"15", b"WARNING"]
+    assert load_file(tmp_path / "out.safetensors")["a.weight"].tolist() == [[1.5, 1.5]] * 2

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ FP8 = torch.float8_e4m3fn
 
 @pytest.fixture
 def quantised(save):
-    """Listed in the metadata: one layer that can be decoded, and one that can only be copied."""
+    """Listed in the metadata: one layer that can be decoded, and one whose scales are incomplete."""
     tensors = {
         "a.weight": torch.randn(4, 4).to(FP8),
         "a.weight_scale": torch.tensor(0.3),
@@ -62,7 +63,7 @@ def test_legacy_scaled_fp8(save, run):
     close(decoded["a.weight"], weight.float() * 2)
 
 
-def test_quantised_layers_are_never_merged_or_guessed_at(quantised, save, run):
+def test_layers_that_cannot_be_decoded_are_never_merged_or_guessed_at(quantised, save, run):
     tensors, path = quantised
     with pytest.raises(ModelUtilsError, match="is quantised"):
         run(Merge(path, path))
@@ -117,7 +118,7 @@ def test_convert_casts_floats_only_and_refuses_to_overflow(save, run):
         *["torch.bfloat16"] * 2, "torch.float32", "torch.int64",
     ]  # fmt: skip
     with pytest.raises(ModelUtilsError, match="too large for fp16"):
-        run(Convert(save({"w": [1.0, torch.nan, -1e5]})))
+        run(Convert(save({"w": [1.0, -1e5]})))
 
 
 def test_rename(save, run):
@@ -164,8 +165,8 @@ def table(tool, tmp_path):
 def test_compare(save, tmp_path):
     a, b = ({f"blocks.0.{name}": torch.randn(20, 10) + 1 for name in "xy"} for _ in range(2))
     extras = [
-        {"=cmd|<b>": torch.zeros(2), "gaps": [1.0, torch.nan], "ids": [1], "shape": [1.0], "lone": [1.0]},
-        {"=cmd|<b>": torch.zeros(2), "gaps": [3.0, 1.0], "ids": [2], "shape": [1.0, 2.0]},
+        {"=cmd|<b>": torch.zeros(2), "ids": [1], "shape": [1.0], "lone": [1.0]},
+        {"=cmd|<b>": torch.zeros(2), "ids": [2], "shape": [1.0, 2.0]},
     ]
     tool = Compare(save(a | extras[0]), save(b | extras[1]), cwb=True)
     rows = table(tool, tmp_path)
@@ -186,10 +187,9 @@ def test_compare(save, tmp_path):
         assert float(rows["blocks.0"][name]) == pytest.approx(value.item(), abs=1e-5), name
     lowest = torch.cosine_similarity(a["blocks.0.x"], b["blocks.0.x"]).min().item()
     assert float(rows["blocks.0.x"]["row cosine min"]) == pytest.approx(lowest, abs=1e-5)
-    assert [rows["gaps"][name] for name in ("finite", "MAE")] == ["0.5", "2.0"]
     assert [rows["'=cmd|<b>"][name] for name in ("cosine", "equal")] == ["N/A", "1.0"]
     assert [rows[name]["scope"] for name in ("lone", "shape")] == ["only in A", "different shapes"]
-    assert "differ" in rows["ids"]["scope"] and r"| =cmd\|\<b\> |" in str(tool.run())
+    assert "differ" in rows["ids"]["scope"] and r"| \=cmd\|&lt;b&gt; |" in str(tool.run())
 
 
 def test_compare_sees_through_the_spelling_of_loras_and_patches_a_model(save, tmp_path):
@@ -200,3 +200,12 @@ def test_compare_sees_through_the_spelling_of_loras_and_patches_a_model(save, tm
     assert [float(row[name]) for name in ("relative L2", "match score")] == pytest.approx([0, 1], abs=1e-6)
     row = table(Compare(save({"blocks.0.proj.weight": weight}), save(lora)), tmp_path)["per value"]
     assert float(row["MAE"]) == pytest.approx(change(lora).abs().mean().item(), rel=1e-4)
+
+
+def test_names_and_metadata_stay_text_in_markdown(save, tmp_path):
+    attack = "<img src=x onerror=alert(1)>\n```\n[link](javascript:x)"
+    a, b = save({attack: [1.0], f"only {attack}": [1.0]}, {attack: attack}), save({attack: [2.0]})
+    for tool in (Inspect(a), Compare(a, b)):
+        tool.run(tmp_path / "report.md", overwrite=True)
+        text = (tmp_path / "report.md").read_text()
+        assert "&lt;img src=x" in text and not re.search(r"<|(?<!\\)[`\[]", text)

@@ -1,9 +1,13 @@
 """Merging and applying LoRAs: alpha, strengths, methods and refusals."""
 
+import itertools
+import json
+from contextlib import nullcontext
+
 import pytest
 import torch
 
-from modelutils import LoraApply, LoraMerge, LoraNormalize, LoraResize, ModelUtilsError
+from modelutils import Convert, LoraApply, LoraMerge, LoraNormalize, LoraResize, ModelUtilsError
 
 from .samples import KOHYA, PEFT, ROOT, SUFFIXES, change, close, error, pair, same_bytes
 
@@ -117,8 +121,107 @@ def test_the_dtype_of_alpha_decides_nothing(alpha, save, run):
     assert run(LoraResize(save(lora), rank=2))[UP].dtype == torch.float16
 
 
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])
+def test_fp8_factors_are_widened(dtype, save, run):
+    lora, base = pair(dtype=dtype, alpha=1.0), save({"blocks.0.proj.weight": torch.zeros(12, 10)})
+    for tool in (LoraMerge([save(lora)]), LoraNormalize(save(lora)), LoraResize(save(lora))):
+        result = run(tool)
+        assert result[UP].dtype == torch.float16 and error(change(result), change(lora)) < 1e-3
+    close(run(LoraApply(base, [save(lora)]))["blocks.0.proj.weight"], change(lora))
+    under_a_scale = save(lora | {f"{UP}_scale": 0.5})
+    with pytest.raises(ModelUtilsError, match="modelutils convert"):
+        run(LoraMerge([under_a_scale]))
+    close(change(run(LoraMerge([run(Convert(under_a_scale)).path]))), change(lora) / 2)
+
+
+def stated(name="lora_adapter_metadata", **settings):
+    return {name: json.dumps(settings)}
+
+
+@pytest.mark.parametrize(
+    ("metadata", "scale"),
+    [
+        (stated(**{"transformer.r": 4, "transformer.lora_alpha": 16, "text_encoder.lora_alpha": 1}), 4),
+        (stated(lora_alpha=16, use_rslora=True), 8),
+        (stated(lora_alpha=16, alpha_pattern={"roj": 1, "0.proj": 2}), 0.5),
+        (stated(lora_alpha=16, alpha_pattern={r"^blocks\.\d\.proj": 12}), 3),
+        (stated("lora_config", r=4, lora_alpha=8), 2),
+        ({"lora_alpha": "2", "lora_rank": "4"}, 0.5),
+        ({"adapter_config.json": json.dumps({"lora_alpha": 16, "r": 4, "peft_type": "LORA"})}, 4),
+    ],
+)
+def test_alpha_in_settings(metadata, scale, save, run, tmp_path):
+    root, key = "transformer.blocks.0.proj", "blocks.0.proj.weight"
+    lora = pair(root, rank=4, suffixes=PEFT)
+    path = save(lora, metadata)
+    if config := metadata.get("adapter_config.json"):
+        (tmp_path / "adapter_config.json").write_text(config, "utf-8-sig")
+        close(change(run(LoraMerge([save(lora)])), root), change(lora, root))  # a stranger in the same folder
+        path = path.rename(tmp_path / "adapter_model.safetensors")
+    expected, converted = scale * change(lora, root), run(Convert(path, dtype="fp32")).path
+    tools = [LoraResize(path), LoraResize(path, exclude="proj"), LoraNormalize(path), LoraMerge([converted])]
+    for tool in tools:
+        result = run(tool)
+        close(change(result, root), expected)
+        assert f"applies the input at {1 / scale:.3g} times" in str(result.report)
+        close(change(run(LoraMerge([result.path])), root), expected)  # and it is not applied twice
+    close(run(LoraApply(save({key: torch.zeros(12, 10)}), [path]))[key], expected)
+
+
+def test_an_alpha_tensor_beats_settings_and_kohyas_record_of_one_is_only_pointed_out(save, run):
+    lora, bare = pair(alpha=1.0), pair()
+    close(change(run(LoraMerge([save(lora, stated(lora_alpha=16))]))), change(lora))
+    merged = run(LoraMerge([save(bare, {"ss_network_alpha": "1.0", "ss_network_dim": "2"})]))
+    close(change(merged), change(bare))
+    assert "ss_network_alpha" in str(merged.report)
+    for metadata in (stated(lora_alpha="many"), stated(lora_alpha=1, alpha_pattern=[1]), {"lora_config": "{"}):
+        with pytest.raises(ModelUtilsError, match=r"no number|corrupt"):
+            run(LoraMerge([save(bare, metadata)]))
+
+
+@pytest.mark.parametrize("suffix", ["", ".weight", ".default.weight"])
+def test_pefts_dora(suffix, save, run):
+    weight, lengths, lora = torch.randn(12, 10), torch.rand(12) + 2, pair(alpha=3.0, suffixes=PEFT)
+    base, path = save({"blocks.0.proj.weight": weight}), save(lora | {f"{ROOT}.lora_magnitude_vector{suffix}": lengths})
+    expected = torch.nn.functional.normalize(weight + change(lora)) * lengths[:, None]
+    for dora in (path, run(LoraResize(path)).path, run(LoraNormalize(path)).path):
+        applied = run(LoraApply(base, [dora]))
+        close(applied["blocks.0.proj.weight"], expected)
+        assert "ComfyUI ignores the magnitudes" in str(applied.report)
+    merged = run(LoraMerge([path], base=base, strength=0.5))
+    close(change(merged, "diffusion_model.blocks.0.proj"), (expected - weight) / 2)
+
+
+def test_a_lora_fits_an_inpainting_model_but_for_its_first_layer(save, run):
+    lora, ends = pair(), pair("lora_unet_img_in", (12, 4))
+    fill = save({"blocks.0.proj.weight": torch.zeros(12, 10), "img_in.weight": torch.zeros(12, 24)})
+    applied, merged = run(LoraApply(fill, [save(lora | ends)])), run(LoraMerge([save(lora | ends)], base=fill))
+    close(applied["blocks.0.proj.weight"], change(lora))
+    assert not applied["img_in.weight"].any() and len(merged) == 2
+    assert list(applied.report.notes.values()) == [{"lora_unet_img_in"}]
+    with pytest.raises(ModelUtilsError, match="does not fit"):
+        run(LoraApply(fill, [save(ends)]))
+
+
+FAMILIES = [
+    ["lora_unet_down_blocks_0_attentions_0_proj_in", "lora_unet_output_blocks_3_1_proj_out"],
+    ["lora_unet_double_blocks_0_img_attn_proj", "transformer.single_transformer_blocks.0.proj_out"],
+    ["diffusion_model.blocks.0.self_attn.q", "transformer.blocks.1.attn1.to_k"],
+    ["diffusion_model.layers.0.attention.to_q", "lora_unet_noise_refiner_0_feed_forward_w1"],
+]
+
+
+def test_loras_for_different_models_are_refused_even_if_they_share_a_text_encoder(save):
+    text = pair("lora_te_text_model_encoder_layers_0_mlp_fc1")
+    files = [(family, save(pair(root) | text)) for family, roots in enumerate(FAMILIES) for root in roots]
+    for (ours, one), (theirs, other) in itertools.combinations(files, 2):
+        with nullcontext() if ours == theirs else pytest.raises(ModelUtilsError, match="different models"):
+            LoraMerge([one, save(text), other]).run(dry_run=True)
+
+
 def test_low_bit_factors_are_copied_or_refused(save, run):
-    bare, scaled = pair(dtype=FP8), pair(dtype=FP8, alpha=1.0)
+    bare = {key: (value * 40).to(torch.int8) for key, value in pair().items()}
+    scaled = bare | {f"{ROOT}.alpha": 1.0}
     other = save(pair("lora_unet_other"))
     for tool in (LoraMerge([save(bare), other]), LoraResize(save(bare), rank=1)):
         same_bytes(run(tool)[UP], bare[UP])
@@ -174,10 +277,10 @@ def test_what_is_left_out_is_reported(save, run):
         (pair(shape=(10, 12)), r"\[10, 12\].*does not fit"),
         ({DOWN: torch.ones(2, 10)}, "lacks its 'up' tensor"),
         (pair() | {UP: torch.ones(12, 3)}, "do not fit together"),
-        (pair(alpha=float("nan")), "alpha .* is nan"),
+        (pair(alpha=float("nan")), "alpha .* holds NaN"),
         (pair() | pair("diffusion_model.blocks.0.proj"), "two names"),
-        ({f"{ROOT}.oft_blocks": torch.ones(3, 4, 4)}, "is OFT"),
-        (pair() | {f"{ROOT}.lora_magnitude_vector": torch.ones(12)}, "PEFT's form"),
+        ({f"{ROOT}.oft_blocks": torch.ones(3, 3, 3)}, "does not fit"),
+        (pair() | {f"{ROOT}.lora_magnitude_vector": torch.ones(10)}, "do not fit together"),
         ({"weight": torch.ones(2)}, "is not a LoRA"),
     ],
 )

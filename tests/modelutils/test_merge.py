@@ -9,7 +9,7 @@ import torch
 from scipy import ndimage
 
 from modelutils import Merge, ModelUtilsError
-from modelutils.maths import slabs
+from modelutils.maths import slabs, sparsify
 from modelutils.maths.modes import MODES
 
 from .samples import ROOT, change, close, pair, same_bytes
@@ -133,6 +133,32 @@ def test_random_masks_have_their_rate_and_differ_by_layer_and_seed(save, run, mo
     assert run(Merge(a, b, mode="dare", alpha=0.75, beta=1, seed=1))["x"].equal(first["x"])
 
 
+def test_noise_is_numpys_stream_however_it_is_cut(monkeypatch):
+    monkeypatch.setattr(sparsify, "_DRAWS_PER_THREAD", 10)
+    noise = sparsify.Noise(7, "layer")
+    drawn = torch.cat([noise(torch.empty(count)) for count in (3, 47, 1, 30)])
+    assert drawn.tolist() == np.random.default_rng([7, *b"layer"]).random(81, np.float32).tolist()
+
+
+@pytest.mark.parametrize("share", [1e-6, 0.2, 0.5, 0.51, 0.999, 1])
+def test_the_trim_threshold_is_exact(share, monkeypatch):
+    monkeypatch.setattr(sparsify, "_SAMPLE", 256)
+    monkeypatch.setattr(slabs, "_CPU_SLAB", 3000)
+    smooth = torch.randn(100, 100)
+    sampled = torch.from_numpy(np.random.default_rng(0).integers(10_000, size=256))
+    misleading = smooth.flatten().index_fill(0, sampled, 0.01)
+    for delta in (smooth, smooth * (torch.rand(100, 100) < 0.5), smooth.round(), smooth * 0, misleading):
+        expected = delta.abs().flatten().kthvalue(max(1, math.floor(share * 10_000))).values.item()
+        assert sparsify.trim_threshold(share, delta) == expected
+
+
+def test_a_coefficient_that_is_held_within_bounds_is_named_even_in_a_rule(save):
+    path = save({"w": [1.0]})
+    for mode, name in (("weighted-sum", "alpha"), ("dare-ties", "beta")):
+        notes = Merge(path, path, mode=mode, rules=f"(w) {name}:1.5").run(dry_run=True).notes
+        assert [(what[:20], names) for what, names in notes.items()] == [("held between 0 and 1", {f"{name} 1.5"})]
+
+
 def test_dtypes(save, run):
     a = {"half": torch.randn(50, 9).half(), "mixed": torch.randn(9).half(), "far": torch.tensor([6e4]).half()}
     b = {"half": torch.randn(50, 9).half(), "mixed": torch.randn(9), "far": torch.tensor([-6e4]).half()}
@@ -196,6 +222,7 @@ def test_patterns_and_rules(save, run):
         ({"rules": "(out) a:1"}, "matches no layer"),
         ({"exclude": "*.w"}, "--glob"),
         ({"include": "typo"}, "no layer matches"),
+        ({"include": "# in"}, "not a comment"),
         ({"mode": "add-difference"}, "takes 3 models"),
         ({"preset": "robust_medn"}, "--mode cwb"),
         ({"mode": "cwb", "config": "power:2"}, "power_alpha"),

@@ -29,7 +29,7 @@ def server(tmp_path_factory):
     (disk / "loras").mkdir()
     (data / "models" / "loras").symlink_to(disk / "loras")
     (disk / "loras" / "exit").symlink_to(disk)
-    with Server(data, "--cpu", vulkan=None) as server:
+    with Server(data, "--cpu", "--cache-lru", "20", vulkan=None) as server:
         torch.manual_seed(0)
         save_file(stock.model("Flux").checkpoint, disk / "flux.safetensors")
         (data / "models" / "unet" / "flux.safetensors").symlink_to(disk / "flux.safetensors")
@@ -41,6 +41,15 @@ def server(tmp_path_factory):
 
 def merge(name, **inputs):
     return {"merge": node("ModelUtilsLoraMerge", lora_1="one.safetensors", output_name=name, **inputs)}
+
+
+def failure(server, workflow):
+    return server.run(workflow, check=False).error
+
+
+def headline(server, workflow):
+    [output] = server.run(workflow).history["outputs"].values()
+    return output["text"][0].split()[0]
 
 
 def test_output_names_feed_loaders_and_other_nodes(server):
@@ -70,10 +79,49 @@ def test_a_file_is_replaced_only_on_request_and_rebuilt_when_deleted(server):
     server.run(merge("again"))  # unchanged, so it does not run
     path.unlink()
     server.run(merge("again"))
-    assert "already exists" in server.run(merge("again", strength_1=2), check=False).error
+    assert 'exists; choose another name, or replace it with "overwrite"' in failure(
+        server, merge("again", strength_1=2)
+    )
     assert path.read_bytes() == written
     server.run(merge("again", strength_1=2, overwrite=True))
     assert path.read_bytes() != written
+
+
+def test_the_file_follows_a_strength_that_comes_by_a_link_whatever_is_cached(server):
+    one = change(load_file(server.models / "loras" / "one.safetensors"), LAYER)
+    for strength in (1.0, 2.0, 1.0, 1.0, 2.0):
+        server.run(
+            merge("linked", strength_1=["number", 0], overwrite=True)
+            | {"number": node("PrimitiveFloat", value=strength)}
+        )
+        close(change(load_file(server.models / "loras" / "linked.safetensors"), LAYER), strength * one)
+
+
+def test_an_output_is_reused_only_while_its_inputs_stay_the_same(server):
+    source = server.models / "loras" / "changing.safetensors"
+    save_file(pair(LAYER, (128, 640)), source)
+    workflow = merge("reused", lora_2="changing.safetensors")
+    assert headline(server, workflow) == "Wrote"
+    assert headline(server, {"another": workflow["merge"]}) == "Reused"
+    save_file(pair(LAYER, (128, 640), rank=3), source)
+    assert "already exists" in failure(server, workflow)
+
+
+def test_gguf_files_and_diffusers_folders_are_offered(server):
+    folder = server.models / "diffusers" / "pipe"
+    (folder / "transformer").mkdir(parents=True)
+    (folder / "model_index.json").write_text('{"transformer": ["diffusers", "Model"]}')
+    save_file({"blocks.0.proj.weight": torch.randn(16, 32)}, folder / "transformer" / "model.safetensors")
+    inputs = {"file": "[diffusers] pipe/model_index.json", "dtype": "Q8_0", "output_name": "small"}
+    server.run({"convert": node("ModelUtilsConvertCheckpoint", **inputs)})
+    outcome = server.run({"look": node("ModelUtilsInspectDiffusionModel", file="small.gguf")})
+    assert "blocks.0.proj.weight  Q8_0  [16, 32]" in outcome.history["outputs"]["look"]["text"][0]
+
+
+def test_widgets_keep_the_places_that_saved_workflows_have_their_values_in(server):
+    nodes = server.get("/object_info")
+    for name, order in json.loads(Path(__file__).with_name("widgets_of_version_1.json").read_text()).items():
+        assert list(widgets(nodes[name]))[: len(order.split())] == order.split()
 
 
 @pytest.mark.parametrize("name", ["../escaped", "a/../../escaped", "..\\escaped", "C:\\escaped", "exit/escaped", "{}"])
@@ -122,6 +170,7 @@ def test_every_node_has_tooltips_and_accepts_its_own_defaults(server):
     nodes = {name: info for name, info in server.get("/object_info").items() if name.startswith("ModelUtils")}
     for name, info in nodes.items():
         assert info["description"] and all(settings["tooltip"] for settings in widgets(info).values()), name
+        assert "--" not in json.dumps(info["input"]), name
         assert info["output"] == (
             ["STRING"] if name.startswith(("ModelUtilsInspect", "ModelUtilsCompare")) else ["*", "STRING"]
         )
@@ -142,7 +191,8 @@ def test_example_workflows_fit_the_nodes(name, server):
     assert name in server.get("/workflow_templates")["modelutils"]
     workflow = json.loads((PACK / "example_workflows" / f"{name}.json").read_text())
     ours = [entry for entry in workflow["nodes"] if entry["type"].startswith("ModelUtils")]
-    assert ours
+    assert ours and {"MarkdownNote", "SaveImage"} <= {entry["type"] for entry in workflow["nodes"]}
+    assert server.request("GET", f"/api/workflow_templates/modelutils/{name}.jpg").content.startswith(b"\xff\xd8")
     for entry in ours:
         settings = widgets(server.get(f"/object_info/{entry['type']}")[entry["type"]])
         for (key, spec), value in zip(settings.items(), entry["widgets_values"], strict=True):

@@ -80,6 +80,25 @@ def test_what_is_extracted_and_how(extract):
     close(extract(deltas, include_1d=True)["diffusion_model.a.diff_b"], deltas["a.bias"])
 
 
+def test_a_learned_dora_finds_lengths_and_factors_that_a_plain_one_misses(save, run):
+    base = torch.randn(60, 90)
+    tuned = (base + with_spectrum([30.0, 20, 10], base.shape)) * (1 + torch.randn(60, 1) / 10)
+    errors = []
+    for options in ({"dora": True}, {"learn": 1}, {"learn": 30}):
+        dora = run(LoraExtract(save({KEY: tuned}), save({KEY: base}), rank=3, **options))
+        weight = (base + change(dora, LAYER)) * dora[f"{LAYER}.dora_scale"] / base.norm(dim=1, keepdim=True)
+        errors.append(error(weight - base, tuned - base))
+        assert dora.report.error() == pytest.approx(errors[-1], abs=1e-5)
+    assert errors[0] > errors[1] > 0.1 and errors[2] < 1e-4
+
+
+@pytest.mark.parametrize("shape", [(200, 300), (300, 200)])
+def test_values_that_fall_steeply_are_still_resolved(shape, save, run):
+    delta = with_spectrum(10.0 ** -torch.arange(8.0), shape)
+    lora = run(LoraExtract(save({KEY: delta}), save({KEY: delta * 0}), rank=5))
+    assert [error(change(lora, LAYER), delta), lora.report.error()] == pytest.approx([1e-5] * 2, rel=0.05)
+
+
 def test_a_truncated_dora_reports_its_error_in_the_weight(save, run):
     base, delta = torch.randn(40, 30), torch.randn(40, 30) / 2
     dora = run(LoraExtract(save({KEY: base + delta}), save({KEY: base}), rank=8, dora=True))
@@ -105,7 +124,7 @@ def test_text_encoder_names(key, root, extract):
         ({KEY: torch.ones(9, 8)}, {}, "has shape"),
         ({KEY: torch.full((9, 9), torch.nan)}, {}, "NaN or infinity"),
         ({"other.weight": torch.ones(9, 9)}, {}, "no layer in common"),
-        ({KEY: torch.ones(9, 9).to(torch.int8), f"{KEY}_scale": 1.0}, {}, "is quantised"),
+        ({KEY: torch.ones(9, 9).to(torch.uint8), f"{KEY}_scale": 1.0}, {}, "is quantised"),
         ({KEY: torch.ones(9, 9)}, {"target": 0.5}, "takes no target"),
         ({KEY: torch.ones(9, 9)}, {"rank_rule": "frobenius", "target": 90}, "at most 1"),
     ],

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import vk_runtime
-from modelutils import Compare, Convert, EmbeddingMerge, LoraApply, LoraExtract, LoraMerge, LoraResize, Merge
+from modelutils import Compare, Convert, EmbeddingMerge, Graft, LoraApply, LoraExtract, LoraMerge, LoraResize, Merge
+from modelutils.maths import sparsify
 from modelutils.maths.modes import MODES
 
 from .samples import ROOT, change, error, pair, with_spectrum
@@ -38,7 +39,8 @@ def agree(device, run):
 
 
 @pytest.mark.parametrize("mode", [*MODES, "cwb"])
-def test_merge(mode, models, agree):
+def test_merge(mode, models, agree, monkeypatch):
+    monkeypatch.setattr(sparsify, "_SAMPLE", 256)
     agree(Merge(*models[: MODES[mode].models[-1] if mode in MODES else 3], mode=mode, dtype="fp32"), "elementwise")
 
 
@@ -49,12 +51,13 @@ def test_lora_merge(method, loras, agree):
 
 def test_apply(models, loras, save, agree):
     dora = save(pair(shape=SHAPE) | {f"{ROOT}.dora_scale": torch.rand(SHAPE[0], 1) + 8})
-    agree(LoraApply(models[0], [*loras, dora], strength=0.5, dtype="fp32"), "linear")
+    oft = save({f"{ROOT}.oft_blocks": torch.randn(24, 4, 4) / 4})
+    agree(LoraApply(models[0], [*loras, dora, oft], strength=0.5, dtype="fp32"), "linear")
 
 
-@pytest.mark.parametrize("dora", [False, True])
-def test_extract(dora, models, agree):
-    tool = LoraExtract(models[1], models[0], rank=3, dora=dora, dtype="fp32")
+@pytest.mark.parametrize("options", [{}, {"dora": True}, {"learn": 2}])
+def test_extract(options, models, agree):
+    tool = LoraExtract(models[1], models[0], rank=3, **options, dtype="fp32")
     agree(tool, "linear", lambda lora: change(lora, "diffusion_model.blocks.0.proj"))
 
 
@@ -69,6 +72,22 @@ def test_quantise(dtype, models, agree):
         "reduction",
         lambda small: small[f"{KEY}_scale"].flatten()[0] * small[KEY].float().abs().mean(1),
     )
+
+
+@pytest.mark.parametrize("dtype", ["Q8_0", "Q6_K", "Q5_K", "int8-convrot"])
+def test_quantise_and_decode(dtype, device, save, run, tmp_path):
+    weight = torch.randn(16, 256)
+    tool = Convert(save({KEY: weight}), dtype=dtype)
+    vk_runtime.statistics.take()
+    tool.run(path := tmp_path / f"small{tool.suffixes[0]}", device="vk")
+    assert vk_runtime.statistics.take()["gpu"]["reduction"] > 0
+    expected = tool.run(path.with_stem("cpu")).error("quantisation error")
+    assert error(run(Convert(path, dtype="fp32"), device="vk")[KEY], weight) == pytest.approx(expected, rel=1e-2)
+
+
+def test_graft(save, agree):
+    base, donor = (save({KEY: torch.randn(shape)}) for shape in (SHAPE, (40, 50)))
+    agree(Graft(base, donor, key_map=f"{KEY} -> {KEY}"), "linear")
 
 
 def test_embeddings(save, agree):

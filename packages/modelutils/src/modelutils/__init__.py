@@ -8,8 +8,10 @@ report = Merge("a.safetensors", "b.safetensors", alpha=0.3).run("merged.safetens
 from modelutils.errors import ModelUtilsError
 from modelutils.report import Report
 from modelutils.tools.analysis import Compare, Inspect
-from modelutils.tools.edit import Convert, Prune, Rename
+from modelutils.tools.convert import Convert
+from modelutils.tools.edit import Prune, Rename
 from modelutils.tools.embeddings import EmbeddingCoalesce, EmbeddingMerge
+from modelutils.tools.graft import Graft
 from modelutils.tools.lora_apply import LoraApply
 from modelutils.tools.lora_merge import LoraMerge
 from modelutils.tools.lora_rank import LoraExtract, LoraNormalize, LoraResize
@@ -17,7 +19,7 @@ from modelutils.tools.merge import Merge
 from modelutils.tools.tool import Tool
 
 TOOLS: tuple[type[Tool], ...] = (
-    *(Merge, LoraMerge, LoraApply, LoraExtract, LoraResize, LoraNormalize, EmbeddingMerge, EmbeddingCoalesce),
+    *(Merge, Graft, LoraMerge, LoraApply, LoraExtract, LoraResize, LoraNormalize, EmbeddingMerge, EmbeddingCoalesce),
     *(Inspect, Compare, Rename, Prune, Convert),
 )
 
@@ -27,6 +29,7 @@ __all__ = [
     "Convert",
     "EmbeddingCoalesce",
     "EmbeddingMerge",
+    "Graft",
     "Inspect",
     "LoraApply",
     "LoraExtract",

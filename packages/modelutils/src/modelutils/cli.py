@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import textwrap
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,10 +15,11 @@ from typing import Any
 from tqdm import tqdm
 
 from modelutils import TOOLS, ModelUtilsError, Tool
-from modelutils.tools.options import Choice, File, Files, Flag, Lines, PerInput
+from modelutils.tools.options import Choice, File, Files, Flag, Lines, PerInput, Variants
 from modelutils.tools.tool import Declared, declared
 
 _GROUPS = {"lora": "Merge, apply, extract, resize and normalise LoRAs.", "embedding": "Merge and shorten embeddings."}
+_WIDTH = 78
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -30,8 +32,8 @@ def _text_file(name: str) -> str:
         text = Path(name).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise argparse.ArgumentTypeError(f"cannot read {name} as UTF-8 text: {error}") from None
-    if not text.strip():  # which would count as no rules or patterns at all, and so change every layer
-        raise argparse.ArgumentTypeError(f"{name} is empty")
+    if all(line.strip()[:1] in ("", "#") for line in text.splitlines()):  # which would change every layer
+        raise argparse.ArgumentTypeError(f"{name} is empty" + " but for comments" * bool(text.strip()))
     return text
 
 
@@ -56,12 +58,29 @@ def _add_option(parser: argparse.ArgumentParser, entry: Declared) -> None:
         parser.add_argument(flag, metavar="FILE" if isinstance(option, File) else None, help=help + choices + shown)
 
 
+def _explanations(tool: type[Tool]) -> Iterator[str]:
+    """The values of the tool's first explained option, which is its mode."""
+    for name, option, _, _ in declared(tool):
+        if isinstance(option, Variants):
+            yield f"{_flag(name)}:"
+            for choice, variant in option.variants.items():
+                uses = "".join(f" {_flag(used)}: {meaning}." for used, meaning in variant.uses.items() if meaning)
+                if variant.description:
+                    yield textwrap.fill(f"  {choice}: {variant.description}{uses}", _WIDTH, subsequent_indent="    ")
+            return
+
+
 def _add_tool(commands: Any, tool: type[Tool]) -> None:
     parser = commands.add_parser(
-        tool.command.split()[-1], help=tool.__doc__, description=tool.__doc__, argument_default=argparse.SUPPRESS
+        tool.command.split()[-1],
+        help=tool.__doc__,
+        description=textwrap.fill(tool.__doc__ or "", _WIDTH),
+        epilog="\n".join(_explanations(tool)),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
     )
     parser.set_defaults(tool=tool)
-    what = "Also save the report, as .md or .csv." if tool.analysis else "The .safetensors file to write."
+    what = "Also save the report, as .md or .csv." if tool.analysis else "The file to write."
     parser.add_argument("-o", "--output", metavar="FILE", help=what)
     for entry in declared(tool):
         _add_option(parser, entry)
@@ -73,7 +92,7 @@ def _add_tool(commands: Any, tool: type[Tool]) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="modelutils", description="Streaming tools for safetensors models and LoRAs.")
+    parser = argparse.ArgumentParser(prog="modelutils", description="Streaming tools for models and LoRAs.")
     commands = {"": parser.add_subparsers(required=True, metavar="COMMAND")}
     for tool in TOOLS:
         group = tool.command.rpartition(" ")[0]

@@ -1,14 +1,21 @@
 """The text that users write to choose layers: patterns, per-layer rules and `name:value` settings."""
 
 import fnmatch
+import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import regex
 
 from modelutils.errors import ModelUtilsError
 
 _SETTING = re.compile(r"[\s,;]*([\w-]+)\s*[:=]\s*([^\s,;]+)[\s,;]*")
 _LINE_LIMIT = 4096
+_MOST_REPEATS = 100_000  # `regex` unrolls a counted repeat as it compiles
+_PATIENCE, _PATIENCE_PER_NAME = 2.0, 1e-4  # seconds of CPU time for one expression; a search takes a few microseconds
 
 
 def lines_of(texts: Iterable[str]) -> list[str]:
@@ -19,6 +26,42 @@ def lines_of(texts: Iterable[str]) -> list[str]:
     return [re.split(r"\s#", line)[0].rstrip() for line in lines if line and not line.startswith("#")]
 
 
+class Expression:
+    """A stranger's regular expression. It lets other threads run, and is given up if it backtracks without end."""
+
+    def __init__(self, expression: str, text: str) -> None:
+        self._text, self._patience = text, _PATIENCE
+        try:
+            re.compile(expression)  # the syntax is that of `re`, and `regex` would take some of its errors for more
+            if math.prod(int(count) or 1 for count in re.findall(r"\{(\d+)", expression)) > _MOST_REPEATS:
+                raise OverflowError("it repeats too often")
+            self._compiled = regex.compile(expression)
+        except (re.error, regex.error, OverflowError, RecursionError) as error:
+            raise ModelUtilsError(f"{text} is not a regular expression ({error}); for wildcards use --glob") from None
+
+    def finds(self, name: str) -> bool:
+        return self._limited(self._compiled.search, name) is not None
+
+    def replace(self, replacement: str, name: str) -> str:
+        try:
+            return self._limited(self._compiled.sub, replacement, name)
+        except (regex.error, IndexError) as error:
+            raise ModelUtilsError(f"{replacement} is not a valid replacement: {error}") from None
+
+    def _limited(self, method: Callable[..., Any], *arguments: str) -> Any:
+        start = time.thread_time()
+        try:
+            if self._patience <= 0:
+                raise TimeoutError
+            return method(*arguments, timeout=self._patience, concurrent=True)
+        except TimeoutError:
+            raise ModelUtilsError(
+                f"the pattern {self._text} takes too long to match; avoid a repeat inside a repeat, as in (a+)+"
+            ) from None
+        finally:
+            self._patience += _PATIENCE_PER_NAME - (time.thread_time() - start)
+
+
 class Pattern:
     """A regular expression or a glob, found anywhere in a name. Its dots also find kohya's underscores."""
 
@@ -26,14 +69,11 @@ class Pattern:
         self.text = text
         self.used = False
         expression = "^" + fnmatch.translate(f"*{text}*") if glob else text
-        try:
-            self.expression = re.compile(expression)
-            self._underscored = re.compile(re.sub(r"\\(.)", lambda m: "_" if m[1] == "." else m[0], expression))
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ModelUtilsError(f"{text} is not a regular expression ({error}); for wildcards use --glob") from None
+        self._dotted = Expression(expression, text)
+        self._underscored = Expression(re.sub(r"\\(.)", lambda m: "_" if m[1] == "." else m[0], expression), text)
 
     def finds(self, names: Iterable[str]) -> bool:
-        found = any(self.expression.search(name) or self._underscored.search(name.replace(".", "_")) for name in names)
+        found = any(self._dotted.finds(name) or self._underscored.finds(name.replace(".", "_")) for name in names)
         self.used |= found
         return found
 

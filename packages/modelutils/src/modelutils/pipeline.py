@@ -1,10 +1,8 @@
 """The one loop that reads, computes and writes. A tool only plans its work units, from headers."""
 
 import traceback
-from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,12 +10,15 @@ import torch
 from torch import Tensor
 
 from modelutils.errors import ModelUtilsError
-from modelutils.maths.slabs import narrow, underflows
+from modelutils.maths.slabs import underflows
 from modelutils.report import Report
-from modelutils.storage.source import Ref, Source, Spec, Tensors
-from modelutils.storage.writer import Writer
+from modelutils.storage import streams
+from modelutils.storage.header import Spec
+from modelutils.storage.source import Ref, Source, Tensors
+from modelutils.storage.writer import Sink, Writer
 
 Progress = Callable[[int, int], None]  # (done, total) in bytes; raise from it to cancel
+Container = Callable[[Path, Mapping[str, str], Mapping[str, Spec]], AbstractContextManager[Sink]]
 CPU = torch.device("cpu")
 
 
@@ -26,17 +27,18 @@ class Unit:
     """One indivisible step: the tensors that it reads, and the most that it writes.
 
     `compute` owns the tensors it is given and may change them. Its results are cast to the dtypes in `writes`.
-    Without it, the unit copies `reads` to `writes` byte for byte.
+    Without it, the unit copies `reads` to `writes` byte for byte. With it, all of both must be finite.
     """
 
     name: str
     reads: Sequence[Ref]
     writes: Mapping[str, Spec]
     compute: Callable[[Tensors], Mapping[str, Tensor]] | None = None
+    bytes_only: bool = False  # `compute` does no arithmetic, so any value will do
 
     @property
     def read_bytes(self) -> int:
-        return sum(ref.spec.nbytes for ref in self.reads)
+        return sum(ref.spec.nbytes for ref in set(self.reads))
 
     @property
     def write_bytes(self) -> int:
@@ -55,11 +57,14 @@ class Job:
     sources: list[Source] = field(default_factory=list)
     metadata: dict[str, str] | None = None  # of the output; the first input's unless set
     widen_tiny: bool = False  # write fp32 where fp16 would underflow
+    container: Container = Writer  # given the file, its metadata and its tensors in order
     conclude: Callable[[], None] = lambda: None  # runs after the last unit
 
     def open(self, path: Path) -> Source:
-        self.sources.append(Source(path))
-        return self.sources[-1]
+        self.sources.append(source := Source(path))
+        if len(source.files) > 1:
+            self.report.counts[f"files read as {source.name}"].update(map(str, source.files))
+        return source
 
     def close(self) -> None:
         for source in self.sources:
@@ -90,72 +95,45 @@ def _dropping_frames() -> Iterator[None]:
         raise
 
 
-@_dropping_frames()
-def execute(job: Job, units: Iterable[Unit], writer: Writer | None, device: torch.device, progress: Progress) -> int:
-    """Runs the units and returns how many tensors they wrote.
+def in_order(units: Iterable[Unit]) -> list[Unit]:
+    """Safetensors allows no gaps, so units of odd size go last, where they cannot misalign the others."""
+    return sorted(units, key=lambda unit: -min(8, unit.write_bytes & -unit.write_bytes or 8))
 
-    In memory at any time are the current unit, the previous one's output, and the next one's input if the two inputs
-    together are within `budget`: twice the largest tensor in fp32.
+
+@_dropping_frames()
+def execute(job: Job, units: Sequence[Unit], sink: Sink | None, device: torch.device, progress: Progress) -> int:
+    """Computes the units one at a time, while other threads read and write. Returns how many tensors they wrote.
+
+    `streams` bounds what is in memory, by the size of the largest tensor in fp32.
     """
-    # The format allows no gaps, so units of odd size go last, where they cannot misalign the others.
-    ordered = sorted(units, key=lambda unit: -min(8, unit.write_bytes & -unit.write_bytes or 8))
-    specs = [spec for unit in ordered for spec in (*unit.writes.values(), *(ref.spec for ref in unit.reads))]
-    budget = 2 * 4 * max((spec.numel for spec in specs), default=0)
-    total = sum(unit.read_bytes + unit.write_bytes for unit in ordered)
+    specs = [spec for unit in units for spec in (*unit.writes.values(), *(ref.spec for ref in unit.reads))]
+    largest = 4 * max((spec.numel for spec in specs), default=0)
+    requests = [streams.Request(unit.reads, unit.compute is not None and not unit.bytes_only) for unit in units]
+    total = sum(unit.read_bytes + unit.write_bytes for unit in units)
     done = written = 0
     progress(done, total)
-    with torch.no_grad(), closing(_load(ordered, budget, device.type == "cuda")) as loaded:
-        for unit, tensors in loaded:
-            if writer and unit.read_bytes > budget / 2:
-                writer.drain()
+    with (
+        torch.no_grad(),
+        streams.WriteBehind(sink, largest) as output,
+        closing(streams.read_ahead(requests, largest, pin=device.type == "cuda")) as loaded,
+    ):
+        for unit, tensors in zip(units, loaded, strict=True):
+            if unit.read_bytes > largest:
+                output.drain()
             results = _results(job, unit, tensors, device)
             written += len(results)
-            if writer and results:
-                writer.submit(results)
-            results.clear()
+            output.submit(results, finite=unit.compute is not None)
+            del results
             done += unit.read_bytes + unit.write_bytes
             progress(done, total)
     return written
-
-
-def _load(units: Sequence[Unit], budget: int, pin: bool) -> Generator[tuple[Unit, Tensors], None, None]:
-    """Yields each unit with its tensors, which are released on the next step. Reads at most one unit ahead."""
-    pending: deque[Future[tuple[Tensors, ExitStack]]] = deque()
-    with ThreadPoolExecutor(1, "modelutils-read") as reader:
-        try:
-            for unit, following in zip(units, [*units[1:], None], strict=False):
-                if not pending:
-                    pending.append(reader.submit(_read, unit, pin))
-                if following and unit.read_bytes + following.read_bytes <= budget:
-                    pending.append(reader.submit(_read, following, pin))
-                tensors, release = pending[0].result()
-                with release:
-                    pending.popleft()
-                    yield unit, tensors
-        finally:
-            for future in pending:
-                if future.exception() is None:
-                    future.result()[1].close()
-
-
-def _read(unit: Unit, pin: bool) -> tuple[Tensors, ExitStack]:
-    wanted: dict[Source, list[str]] = defaultdict(list)
-    for source, key in dict.fromkeys(unit.reads):
-        wanted[source].append(key)
-    tensors: Tensors = {}
-    with ExitStack() as release:
-        release.callback(tensors.clear)
-        for source, keys in wanted.items():
-            tensors.update((Ref(source, key), tensor) for key, tensor in source.read(keys, pin=pin).items())
-            release.callback(source.release, keys)
-        return tensors, release.pop_all()
 
 
 def _results(job: Job, unit: Unit, tensors: Tensors, device: torch.device) -> dict[str, Tensor]:
     if unit.compute is None:
         return {name: tensors[ref] for name, ref in zip(unit.writes, unit.reads, strict=True)}
     try:
-        if device != CPU:
+        if device != CPU and any(tensor.ndim > 1 for tensor in tensors.values()):  # a vector is not worth the trip
             try:
                 return _stored(job, unit, unit.compute({ref: tensor.to(device) for ref, tensor in tensors.items()}))
             except torch.OutOfMemoryError:
@@ -172,5 +150,5 @@ def _stored(job: Job, unit: Unit, results: Mapping[str, Tensor]) -> dict[str, Te
         if job.widen_tiny and underflows(tensor, dtype):
             job.report.note("kept in fp32, because the values are too small for fp16", name)
             dtype = torch.float32
-        stored[name] = narrow(tensor, dtype).contiguous().cpu()
+        stored[name] = tensor.to(dtype).contiguous().cpu()
     return stored

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from modelutils.lora.keys import Patch, flat
+from modelutils.lora.keys import Patch, flat, is_old_glora
+from modelutils.maths import adapters
 from modelutils.maths.slabs import LowRank, Matrix
 from modelutils.storage.source import Tensors
 
@@ -16,22 +17,41 @@ def scale(patch: Patch, tensors: Tensors) -> float:
     """alpha / rank, or 1 without an alpha. A LoKr has a rank only if one of its sides is factored."""
     parts = patch.parts
     ranked = ["down", "hada_w1_b", *(f"{side}_b" for side in ("lokr_w2", "lokr_w1") if side not in parts)]
+    if patch.kind == "glora":
+        ranked = ["a1" if _is_old(patch) else "a2"]
     rank = next((parts[role].spec.shape[0] for role in ranked if role in parts), None)
-    if "alpha" not in parts or rank is None:
-        return 1.0
-    alpha = tensors[parts["alpha"]].float().item()
-    if not math.isfinite(alpha):
-        raise ArithmeticError(f"{parts['alpha']} is {alpha}")
-    return alpha / rank
+    return patch.stated_scale if "alpha" not in parts or rank is None else _alpha(patch, tensors) / rank
+
+
+def _alpha(patch: Patch, tensors: Tensors) -> float:
+    return tensors[patch.parts["alpha"]].float().item() if "alpha" in patch.parts else 0.0
+
+
+def _is_old(patch: Patch) -> bool:
+    return is_old_glora({role: ref.spec.shape for role, ref in patch.parts.items()})
 
 
 def normalised(patch: Patch, tensors: Tensors, strength: float = 1.0) -> dict[str, Tensor]:
     """Takes the patch's factors out of `tensors`, in fp32, with its scale and the strength folded into one of them."""
     factor = strength * scale(patch, tensors)
     parts = {role: tensors.pop(ref).float() for role, ref in patch.parts.items() if ref in patch.factors}
-    if factor != 1:
-        parts[next(role for role in _CARRIERS if role in parts)] *= factor
+    if factor != 1:  # a GLoRA is a sum of two products
+        for role in ("a1", "b1") if patch.kind == "glora" else [next(role for role in _CARRIERS if role in parts)]:
+            parts[role] *= factor
     return parts
+
+
+def delta_to(weight: Tensor, patch: Patch, tensors: Tensors, strength: float) -> Tensor:
+    """The change that an OFT or a GLoRA makes to this weight, as a matrix, yet to be multiplied by the strength."""
+    parts = normalised(patch, tensors)
+    if patch.kind == "glora":
+        a1, a2, b1, b2 = (parts[role].flatten(1) for role in ("a1", "a2", "b1", "b2"))
+        return adapters.glora(weight, a1, a2, b1, b2, _is_old(patch))
+    blocks, rows, limit = parts["oft_blocks"], weight.reshape(len(weight), -1), _alpha(patch, tensors)
+    if blocks.ndim == 3:  # ComfyUI passes over `rescale` here
+        return adapters.oft(rows, blocks, limit, strength)
+    rescale = tensors[patch.parts["rescale"]].float() if "rescale" in patch.parts else None
+    return adapters.boft(rows, blocks, limit, strength, rescale)
 
 
 def delta(patch: Patch, tensors: Tensors, strength: float = 1.0) -> Matrix:

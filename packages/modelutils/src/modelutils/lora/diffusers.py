@@ -93,7 +93,7 @@ _PIXART = _table(
     _qkv("attn1", "attn.qkv"),
     _fused("cross_attn.kv_linear", "attn2.to_k", "attn2.to_v"),
     {"attn1.to_out.0": "attn.proj", "attn2.to_q": "cross_attn.q_linear", "attn2.to_out.0": "cross_attn.proj"},
-    {"ff.net.0.proj": "mlp.fc1", "ff.net.2": "mlp.fc2"},
+    {"ff.net.0.proj": "mlp.fc1", "ff.net.2": "mlp.fc2", "scale_shift_table": "scale_shift_table"},
 )
 _AURA_DOUBLE = _table(
     _aura_attention(2),
@@ -110,6 +110,29 @@ _KREA = _table(
     {f"attn.to_{part}": f"attn.w{part[0]}" for part in ("q", "k", "v", "out", "out.0")},
     {"attn.to_gate": "attn.gate", **{f"ff.{part}": f"mlp.{part}" for part in ("gate", "up", "down")}},
 )
+_WAN = _table(
+    *(
+        {f"{theirs}.to_{part}": f"{ours}.{part[0]}" for part in ("q", "k", "v", "out.0")}
+        | {f"{theirs}.norm_{part}": f"{ours}.norm_{part}" for part in "qk"}
+        for theirs, ours in (("attn1", "self_attn"), ("attn2", "cross_attn"))
+    ),
+    {f"attn2.add_{part}_proj": f"cross_attn.{part}_img" for part in "kv"},
+    {"attn2.norm_added_k": "cross_attn.norm_k_img", "ffn.net.0.proj": "ffn.0", "ffn.net.2": "ffn.2"},
+    {"norm2": "norm3", "scale_shift_table": "modulation", "proj_in": "before_proj", "proj_out": "after_proj"},
+)
+_WAN_OUTSIDE_BLOCKS = _table(
+    _numbered("condition_embedder.time_embedder", "time_embedding", "0", "2"),
+    _numbered("condition_embedder.text_embedder", "text_embedding", "0", "2"),
+    {
+        f"condition_embedder.image_embedder.{name}": f"img_emb.proj.{index}"
+        for name, index in (("norm1", 0), ("ff.net.0.proj", 1), ("ff.net.2", 3), ("norm2", 4))
+    },
+    {
+        "condition_embedder.time_proj": "time_projection.1",
+        "condition_embedder.image_embedder.pos_embed": "img_emb.emb_pos",
+    },
+    {"proj_out": "head.head", "scale_shift_table": "head.modulation"},
+)
 _BLOCKS = [  # (their list of blocks, ours, the layers within a block)
     ("transformer_blocks", "double_blocks", _FLUX_DOUBLE),
     ("single_transformer_blocks", "single_blocks", _FLUX_SINGLE),
@@ -121,6 +144,7 @@ _BLOCKS = [  # (their list of blocks, ours, the layers within a block)
     *((name, name, _LUMINA) for name in ("layers", "context_refiner", "noise_refiner")),
     ("transformer_blocks", "blocks", _KREA),
     *((f"text_fusion_{name}", f"txtfusion_{name}", _KREA) for name in ("layerwise_blocks", "refiner_blocks")),
+    *((name, name, _WAN) for name in ("blocks", "vace_blocks")),
 ]
 _OUTSIDE_BLOCKS = [
     _table(  # UNets
@@ -138,7 +162,7 @@ _OUTSIDE_BLOCKS = [
     _table(  # SD3, and what Flux and PixArt share with it
         _numbered("time_text_embed.timestep_embedder", "t_embedder.mlp", "0", "2"),
         _numbered("time_text_embed.text_embedder", "y_embedder.mlp", "0", "2"),
-        {"pos_embed.proj": "x_embedder.proj", "proj_out": "final_layer.linear"},
+        {"pos_embed.proj": "x_embedder.proj", "pos_embed.pos_embed": "pos_embed", "proj_out": "final_layer.linear"},
         {"norm_out.linear": Place("final_layer.adaLN_modulation.1", swapped=True)},
     ),
     _table(  # PixArt
@@ -146,12 +170,13 @@ _OUTSIDE_BLOCKS = [
         _numbered("adaln_single.emb.aspect_ratio_embedder", "ar_embedder.mlp", "0", "2"),
         _numbered("adaln_single.emb.timestep_embedder", "t_embedder.mlp", "0", "2"),
         _numbered("caption_projection", "y_embedder.y_proj", "fc1", "fc2"),
-        {"adaln_single.linear": "t_block.1"},
+        {"adaln_single.linear": "t_block.1", "scale_shift_table": "final_layer.scale_shift_table"},
+        {"caption_projection.y_embedding": "y_embedder.y_embedding"},
     ),
     _table(  # AuraFlow
         _numbered("time_step_proj", "t_embedder.mlp", "0", "2"),
         {"context_embedder": "cond_seq_linear", "pos_embed.proj": "init_x_linear", "proj_out": "final_linear"},
-        {"norm_out.linear": Place("modF.1", swapped=True)},
+        {"norm_out.linear": Place("modF.1", swapped=True), "pos_embed.pos_embed": Place("positional_encoding")},
     ),
     _table(  # Z-Image
         {f"all_final_layer.2-1.{name}": f"final_layer.{name}" for name in ("linear", "adaLN_modulation.1")},
@@ -163,6 +188,7 @@ _OUTSIDE_BLOCKS = [
         {"img_in": "first", "time_mod_proj": "tproj.1", "final_layer.linear": "last.linear"},
         {"text_fusion.projector": "txtfusion.projector"},
     ),
+    _WAN_OUTSIDE_BLOCKS,
 ]
 _RESNET = {
     "norm1": "in_layers_0",
@@ -172,11 +198,42 @@ _RESNET = {
     "conv2": "out_layers_3",
     "conv_shortcut": "skip_connection",
 }
+_VAE = {
+    r"mid_block\.resnets\.(\d)": lambda found: f"mid.block_{int(found[1]) + 1}",
+    r"mid_block\.attentions\.0": "mid.attn_1",
+    r"(?<=attn_1\.)(to_(?=[qkv]\.))?(q|k|v)(uery|ey|alue)?\.": r"\2.",
+    r"to_out\.0|proj_attn": "proj_out",
+    r"(down|up)samplers\.0": r"\1sample",
+    "down_blocks": "down",
+    "resnets": "block",
+    "group_norm": "norm",
+    "conv_shortcut": "nin_shortcut",
+    "conv_norm_out": "norm_out",
+}
 _UNET_BLOCK = re.compile(r"(?:(down|up)_blocks_(\d{1,3})|mid_block)_(resnets|attentions|\w+samplers)_(\d{1,3})_(.+)")
 
 
 def is_unet_block(name: str) -> bool:
     return bool(_UNET_BLOCK.fullmatch(name))
+
+
+def in_wan(name: str) -> str:
+    """Wan's own name for a layer. ComfyUI loads none of Diffusers' names for that family."""
+    if (found := re.fullmatch(r"((?:vace_)?blocks_\d+_)(.+)", name)) and found[2] in _WAN:
+        return found[1] + _WAN[found[2]].layer
+    return _WAN_OUTSIDE_BLOCKS.get(name, Place(name)).layer
+
+
+def in_vae(name: str, levels: int) -> str:
+    """The name that a VAE's tensor has in a checkpoint. Diffusers counts the decoder's levels from the other end."""
+    name = re.sub(r"up_blocks\.(\d{1,3})", lambda found: f"up.{levels - 1 - int(found[1])}", name)
+    return rewrite(name, _VAE)
+
+
+def rewrite(name: str, rules: dict) -> str:
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def translations(name: str, resnets_per_level: int, shape: tuple[int, ...] = ()) -> Iterator[Place]:

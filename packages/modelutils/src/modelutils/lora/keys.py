@@ -3,10 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from modelutils.errors import ModelUtilsError
-from modelutils.storage.lowbit import is_float
+from modelutils.lora.stated import StatedAlphas
+from modelutils.storage.lowbit import companions, is_number
 from modelutils.storage.source import Ref, Source
 
 Shape = tuple[int, ...]
@@ -27,17 +28,18 @@ _LYCORIS = {
 }
 _DIRECT = {".set_weight": "set", ".diff": "diff", ".w_norm": "diff"}  # each beats the next, and all beat factors
 _BIAS = (".diff_b", ".b_norm")
-_UNSUPPORTED = {
-    ".oft_blocks": "OFT",
-    **{f".{name}.weight": "GLoRA" for name in ("a1", "a2", "b1", "b2")},
-    **{f".lora_magnitude_vector{end}": "a DoRA in PEFT's form" for end in ("", ".weight", ".default.weight")},
-}
+_GLORA = {name: f".{name}.weight" for name in ("a1", "a2", "b1", "b2")}
+_MAGNITUDES = tuple(f".lora_magnitude_vector{end}" for end in ("", ".weight", ".default.weight", ".default"))
+_CONTROLS = ("alpha", "dora_scale", "magnitude", "reshape_weight", "rescale")  # roles that are no factors
 _TELLING = (  # suffixes that no model's own keys have
     *(suffix for pair in _PAIRS for suffix in pair),
     *(f".{role}" for roles in _LYCORIS.values() for role in roles),
     *(".set_weight", ".diff", ".diff_b", ".oft_blocks"),
 )
-_SUFFIXES = (*_TELLING, *_DIRECT, *_BIAS, *_UNSUPPORTED, _MID, ".alpha", ".dora_scale", ".reshape_weight", ".rescale")
+_SUFFIXES = (
+    *(*_TELLING, *_DIRECT, *_BIAS, *_GLORA.values(), *_MAGNITUDES),
+    *(_MID, ".alpha", ".dora_scale", ".reshape_weight", ".rescale"),
+)
 _USO = {
     ".down.weight": ".lora_down.weight",
     ".up.weight": ".lora_up.weight",
@@ -56,12 +58,13 @@ class Patch:
     """What one LoRA does to one weight or bias."""
 
     root: str
-    kind: str  # lora, loha, lokr, diff or set
+    kind: str  # lora, loha, lokr, glora, oft, diff or set
     parts: dict[str, Ref]  # by role
-    shape: Shape = ()  # of the change; a convolution's may be flattened to two axes
+    shape: Shape = ()  # of the change; a convolution's may be flattened to two axes, and an OFT shows only its rows
     bias: bool = False
     grows: bool = False  # the weight is first zero-padded to this shape
     fault: str = ""  # why it cannot be used
+    stated_scale: float = 1.0  # alpha / rank by the file's settings, if it has no alpha tensor
 
     @property
     def source(self) -> Source:
@@ -74,7 +77,7 @@ class Patch:
     @property
     def factors(self) -> list[Ref]:
         """The tensors whose dtype is the layer's. Alpha is a control value, and has no say."""
-        return [ref for role, ref in self.parts.items() if role not in ("alpha", "dora_scale", "reshape_weight")]
+        return [ref for role, ref in self.parts.items() if role not in _CONTROLS]
 
     @property
     def rank(self) -> int:
@@ -83,7 +86,27 @@ class Patch:
 
     @property
     def low_bit(self) -> bool:
-        return not all(is_float(ref.spec) for ref in self.factors)
+        """Whether a factor is stored as integers or under a scale. ComfyUI widens plain fp8, and so do we."""
+        return any(not is_number(ref.spec) or companions(ref.source, ref.key) for ref in self.factors)
+
+    @property
+    def magnitudes(self) -> dict[str, Ref]:
+        """A DoRA's lengths, in ComfyUI's form or in PEFT's."""
+        return {role: ref for role, ref in self.parts.items() if role in ("dora_scale", "magnitude")}
+
+    @property
+    def reads_weight(self) -> bool:
+        """Whether it is computed from the weight, even without a DoRA's lengths."""
+        return self.kind in ("oft", "glora")
+
+    @property
+    def needs_base(self) -> bool:
+        return self.reads_weight or self.kind == "set" or bool(self.magnitudes)
+
+    @property
+    def has_alpha(self) -> bool:
+        """An OFT's `alpha` is a limit to its rotation, and no scale."""
+        return self.stated_scale != 1 or ("alpha" in self.parts and self.kind != "oft")
 
     def require_usable(self) -> None:
         """Raises unless arithmetic can be done on it."""
@@ -107,14 +130,17 @@ def flat(shape: Shape) -> Shape:
 
 
 def is_lora(source: Source) -> bool:
-    return any(key.endswith(_TELLING) for key in _respell(source.specs).values())
+    keys = set(_respell(source.specs).values())
+    glora = (key.removesuffix(_GLORA["a1"]) for key in keys if key.endswith(_GLORA["a1"]))
+    return any(key.endswith(_TELLING) for key in keys) or any(root + _GLORA["b2"] in keys for root in glora)
 
 
 def key_for(root: str, role: str, *, kind: str = "lora", bias: bool = False, tucker: bool = False) -> str:
     """The key that we write: kohya's suffixes on kohya's roots and with a mid tensor, else PEFT's."""
     down, up = _PAIRS[0 if tucker or "." not in root else 2]
     value = ".diff_b" if bias else ".set_weight" if kind == "set" else ".diff"
-    return root + {"down": down, "up": up, "mid": _MID, "value": value}.get(role, f".{role}")
+    suffixes = {"down": down, "up": up, "mid": _MID, "value": value, "magnitude": _MAGNITUDES[0], **_GLORA}
+    return root + suffixes.get(role, f".{role}")
 
 
 def split_key(key: str) -> tuple[str, str]:
@@ -130,9 +156,11 @@ def parse(source: Source) -> Lora:
     for key, spelling in _respell(source.specs).items():
         root, suffix = split_key(spelling)
         layers[root][suffix] = Ref(source, key)
-    lora = Lora(source)
+    lora, stated = Lora(source), StatedAlphas(source)
     for root, refs in layers.items():
         if patch := _weight_patch(root, refs):
+            if patch.kind == "lora" and not patch.fault and "alpha" not in patch.parts:
+                patch = replace(patch, stated_scale=stated.scale(root, patch.rank))
             lora.patches.append(patch)
         if value := next(filter(None, map(refs.get, _BIAS)), None):
             lora.patches.append(Patch(root, "diff", {"value": value}, value.spec.shape, bias=True))
@@ -161,19 +189,21 @@ def _respell(keys: Collection[str]) -> dict[str, str]:
 
 
 def _weight_patch(root: str, refs: dict[str, Ref]) -> Patch | None:
-    for suffix, what in _UNSUPPORTED.items():
-        if suffix in refs:
-            return Patch(root, "lora", refs, fault=f"is {what}, which these tools do not support")
     for suffix, kind in _DIRECT.items():
         if suffix in refs:
             return Patch(root, kind, {"value": refs[suffix]}, refs[suffix].spec.shape)
-    spellings = [(kind, {role: f".{role}" for role in roles}) for kind, roles in _LYCORIS.items()]
+    spellings = [("oft", {"oft_blocks": ".oft_blocks"}), ("glora", dict(_GLORA))]
+    spellings += [(kind, {role: f".{role}" for role in roles}) for kind, roles in _LYCORIS.items()]
     spellings += [("lora", {"down": down, "up": up}) for down, up in _PAIRS]
     for kind, suffixes in spellings:
         if any(suffix in refs for suffix in suffixes.values()):
             suffixes |= {"alpha": ".alpha", "dora_scale": ".dora_scale"}
             if kind == "lora":
                 suffixes |= {"mid": _MID, "reshape_weight": ".reshape_weight"}
+                if ".dora_scale" not in refs:
+                    suffixes["magnitude"] = next(filter(refs.__contains__, _MAGNITUDES), _MAGNITUDES[0])
+            elif kind == "oft":
+                suffixes["rescale"] = ".rescale"
             return _factored(root, kind, {role: refs[suffix] for role, suffix in suffixes.items() if suffix in refs})
     return None
 
@@ -185,6 +215,7 @@ def _factored(root: str, kind: str, parts: dict[str, Ref]) -> Patch:
         magnitude = shapes.get("dora_scale", shape[:1])
         _require(math.prod(shapes.get("alpha", ())) == 1 and all(0 not in part for part in shapes.values()))
         _require(magnitude[0] != shape[0] or math.prod(magnitude) == shape[0])
+        _require(math.prod(shapes.get("magnitude", shape[:1])) == shape[0])
     except KeyError as role:
         return Patch(root, kind, parts, fault=f"lacks its {role} tensor")
     except (ValueError, IndexError):
@@ -229,4 +260,26 @@ def _lokr_shape(shapes: dict[str, Shape]) -> Shape:
     return rows * block[0], columns * block[1], *block[2:]
 
 
-_SHAPE_OF = {"lora": _lora_shape, "loha": _loha_shape, "lokr": _lokr_shape}
+def is_old_glora(shapes: dict[str, Shape]) -> bool:
+    """Whether each pair's first factor is the one that goes down, as in old versions of LyCORIS."""
+    a1, a2, b1, b2 = (shapes[role] for role in _GLORA)
+    return a1[0] == a2[1] == b1[0] == b2[1] and (a1[1] != a2[0] or a2[0] != b1[1] or b1[1] != b2[0] or a2[0] >= a2[1])
+
+
+def _glora_shape(shapes: dict[str, Shape]) -> Shape:
+    a1, a2, b1, b2 = (flat(shapes[role]) for role in _GLORA)
+    if is_old_glora(shapes):
+        _require(a2[1] == a1[0] and b2[1] == b1[0] and a2[0] == a1[1] == b1[1])
+        return b2[0], b1[1]
+    _require(a1[1] == a2[0] and b1[1] == b2[0] and a1[0] == a2[1] and b2[1] % a2[1] == 0)
+    return b1[0], b2[1]
+
+
+def _oft_shape(shapes: dict[str, Shape]) -> Shape:
+    *stages, count, size, width = shapes["oft_blocks"]
+    _require(size == width and len(stages) < 2 and math.prod(shapes.get("rescale", ())) in (1, count * size))
+    _require(not stages or (size % 2 == 0 and 0 < stages[0] < 32 and count % (1 << stages[0] - 1) == 0))
+    return (count * size,)
+
+
+_SHAPE_OF = {"lora": _lora_shape, "loha": _loha_shape, "lokr": _lokr_shape, "glora": _glora_shape, "oft": _oft_shape}

@@ -63,7 +63,7 @@ class Layer:
             original = fit(self.base[0].within(self.base[1].decode(tensors)), self.shape)
         changes: list[Matrix] = []
         for group in groups:
-            if self.base and (len(groups) == 1 or any(_needs_base(member) for member, _ in group)):
+            if self.base and (len(groups) == 1 or any(member.patch.needs_base for member, _ in group)):
                 weight = original.clone(memory_format=torch.contiguous_format)
                 for member, strength in group:
                     member.apply(weight, tensors, strength)
@@ -73,22 +73,18 @@ class Layer:
         return changes
 
 
-def _needs_base(member: Member) -> bool:
-    return member.patch.kind == "set" or "dora_scale" in member.patch.parts
-
-
 def layers(group: Sequence[Weighted], decoder: Decoder | None) -> Iterator[Layer]:
     """One layer for the patches of a target, or one for each part of a fused weight if no input fuses them."""
     members = [member for member, _ in group]
-    parameter, dependent = members[0].parameter, any(map(_needs_base, members))
+    parameter, dependent = members[0].parameter, any(member.patch.needs_base for member in members)
     for member in members:
         member.patch.require_usable()
         if parameter and decoder:
             member.require_fit(parameter.shape, decoder.source.name)
-        elif _needs_base(member):
+        elif member.patch.needs_base:
             raise ModelUtilsError(
-                f"{member.patch.name} in {member.patch.source.name} is a DoRA or replaces a weight, so its change "
-                "depends on the model; name a model that has this layer with --base"
+                f"{member.patch.name} in {member.patch.source.name} is a DoRA, an OFT or a GLoRA, or replaces a "
+                "weight, so its change depends on the model; name a model that has this layer with --base"
             )
     whole = [member for member in members if member.whole]
     grown = [member.patch.shape for member in whole if member.patch.grows]

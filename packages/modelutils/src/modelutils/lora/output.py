@@ -10,18 +10,26 @@ from torch import Tensor
 from modelutils.lora import alpha
 from modelutils.lora.diffusers import squash
 from modelutils.lora.keys import Patch, Shape, key_for
+from modelutils.lora.stated import RANK_METADATA
 from modelutils.maths.slabs import LowRank, Matrix
 from modelutils.pipeline import Unit, copy
-from modelutils.storage.source import Ref, Spec, Tensors
+from modelutils.storage.header import Spec
+from modelutils.storage.lowbit import FP8, companions
+from modelutils.storage.source import Ref, Tensors
 
 _CONVOLUTION = r"(in_layers_2|out_layers_3|skip_connection|_op|conv\w*|input_blocks_0_0|_out_2|patch_embed\w*)$"
 _PROJECTION = r"_(1|attentions_\d)_proj_(in|out)$"  # a 1x1 convolution in SD 1.5, linear in SDXL
-_RANK_METADATA = ("ss_network_dim", "ss_network_alpha", "ss_network_args", "lora_adapter_metadata")
 
 
 def without_ranks(metadata: dict[str, str]) -> dict[str, str]:
     """Other programs would scale by the ranks and alphas that trainers record."""
-    return {name: value for name, value in metadata.items() if name not in _RANK_METADATA}
+    return {name: value for name, value in metadata.items() if name not in RANK_METADATA}
+
+
+def exact_dtype(refs: Iterable[Ref]) -> torch.dtype:
+    """One that holds every factor exactly. Either 16-bit type holds fp8."""
+    dtypes = {ref.spec.dtype for ref in refs} - set(FP8) or {torch.float16}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
 def may_hide_kernel(patch: Patch) -> bool:
@@ -81,11 +89,14 @@ def _keys(patch: Patch, root: str, roles: Iterable[str]) -> dict[str, str]:
 
 
 def copied(patch: Patch, root: str) -> list[Unit]:
-    """The patch byte for byte, under this root."""
+    """The patch under this root: byte for byte, unless something outside its tensors bears on it."""
     if patch.fault:
         return [copy(ref) for ref in patch.parts.values()]
-    if patch.grows and "reshape_weight" not in patch.parts:
-        return [rescaled(patch, root, patch.factors[0].spec.dtype)]
+    if patch.stated_scale != 1 or (patch.grows and "reshape_weight" not in patch.parts):
+        patch.require_usable()
+        return [rescaled(patch, root, exact_dtype(patch.factors))]
+    if any(companions(ref.source, ref.key) for ref in patch.factors):
+        patch.require_usable()
     return [copy(patch.parts[role], key) for role, key in _keys(patch, root, patch.parts).items()]
 
 
@@ -97,12 +108,10 @@ def rescaled(patch: Patch, root: str, dtype: torch.dtype, strength: float = 1.0)
         role: Spec(dtype, ref.spec.shape) if ref in patch.factors else ref.spec for role, ref in patch.parts.items()
     }
     specs["reshape_weight"] = Spec(torch.int64, (len(patch.shape),))
-    magnitude: Ref | None = patch.parts.get("dora_scale")
 
     def compute(tensors: Tensors) -> dict[str, Tensor]:
         parts = alpha.normalised(patch, tensors, 1.0 if patch.kind == "set" else strength)
-        if magnitude:
-            parts["dora_scale"] = tensors[magnitude]
+        parts |= {role: tensors[ref] for role, ref in patch.magnitudes.items()}
         if patch.grows:
             parts["reshape_weight"] = torch.tensor(patch.shape)
         return {keys[role]: tensor for role, tensor in parts.items()}

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from modelutils.errors import ModelUtilsError
 from modelutils.lora import alpha
-from modelutils.lora.diffusers import Place, is_unet_block, squash, translations
+from modelutils.lora.diffusers import Place, in_wan, is_unet_block, rewrite, squash, translations
 from modelutils.lora.keys import Lora, Patch, Shape, flat
-from modelutils.lora.layout import CLIPS, DIFFUSION, HUNYUAN, OTHER_TEXT, Layout, Parameter, Target, rewrite
-from modelutils.maths import deltas
+from modelutils.lora.layout import CLIPS, DIFFUSION, HUNYUAN, OTHER_TEXT, Layout, Parameter, Target
+from modelutils.maths.dora import comfyui_dora, peft_dora
 from modelutils.maths.slabs import LowRank, Matrix, dense, fit
 from modelutils.storage.source import Tensors
 
@@ -28,6 +28,18 @@ _DIFFUSION_PREFIX = re.compile(
     rf"lora_(?:prior_)?unet_|lora_transformer_|lycoris_|(?:model\.)?diffusion_model\.|transformer\.|{_PLAIN_PREFIX}"
 )
 _KOHYA_BLOCKS = re.compile(rf"{_PLAIN_PREFIX}((input|output|double|single|joint)_blocks|middle_block)\.")
+# Hunyuan3D has `blocks.N.attn1.to_q` of its own, but under ComfyUI's prefixes.
+_DIFFUSERS_WAN = re.compile(rf"(transformer\.|{_PLAIN_PREFIX})blocks\.\d+\.attn[12]\.|.*blocks[._]\d+[._]ffn[._]net")
+_FAMILIES = {  # by ComfyUI's names for the layers in their blocks
+    "SD 1.5 or SDXL": r"(input|output)_blocks_|middle_block_",
+    "Flux or its kin": r"(double|single)_blocks_",
+    "SD3": r"joint_blocks_",
+    "AuraFlow": r"(double|single)_layers_",
+    "Z-Image or Lumina": r"(layers|(context|noise)_refiner)_\d+_(attention|feed_forward|adaLN)",
+    "Wan": r"(vace_)?blocks_\d+_((self|cross)_attn_[qkvo]$|ffn_)",
+    "Krea 2 or PixArt": r"blocks_\d+_(attn_(w[qkvo]|qkv|proj)|cross_attn_(q|kv)_linear)$",
+    "Qwen-Image, LTX-Video or another of Diffusers' kind": r"transformer_blocks_",
+}
 
 
 @dataclass(frozen=True)
@@ -65,8 +77,7 @@ class Member:
     def keys(self) -> list[str]:
         return [ref.key for ref in self.patch.parts.values()]
 
-    def require_fit(self, shape: Shape, owner: str) -> None:
-        """Raises unless the patch fits a weight of this shape."""
+    def fits(self, shape: Shape) -> bool:
         (rows, *columns), (room, *expected) = flat(self.patch.shape), flat(shape)
         fits = rows == room if self.start is None else self.start + rows <= room
         if self.patch.grows and self.whole and len(shape) == len(self.patch.shape):
@@ -75,7 +86,13 @@ class Member:
         magnitude = self.patch.parts.get("dora_scale")
         if magnitude and magnitude.spec.shape[0] != rows:
             fits = fits and shape[1:2] == (magnitude.spec.numel,)
-        if not fits or columns != expected:
+        if self.patch.kind == "glora":
+            inputs = max(self.patch.parts["a1"].spec.shape[:2])
+            fits = fits and (inputs,) in (shape[1:2], tuple(expected))
+        return fits and (columns == expected or (self.patch.kind == "oft" and bool(expected)))
+
+    def require_fit(self, shape: Shape, owner: str) -> None:
+        if not self.fits(shape):
             raise ModelUtilsError(
                 f"{self.patch.name} in {self.patch.source.name} has shape {list(self.patch.shape)}, which does not "
                 f"fit {list(shape)} in {owner}; they were made for different models"
@@ -108,10 +125,17 @@ class Member:
         weight = torch.atleast_1d(weight)[self.start or 0 :][:rows]
         if columns:  # another patch may have widened it
             weight = weight[:, : columns[0] // math.prod(weight.shape[2:])]
-        magnitude = self.patch.parts.get("dora_scale")
-        change = self.delta(tensors, 1.0 if magnitude or self.patch.kind == "set" else strength)
-        if magnitude:
-            weight.lerp_(deltas.dora(weight, dense(change).reshape(weight.shape), tensors[magnitude].float()), strength)
+        magnitudes = self.patch.magnitudes
+        if self.patch.reads_weight:
+            change: Matrix = alpha.delta_to(weight, self.patch, tensors, strength) * (1.0 if magnitudes else strength)
+        else:
+            change = self.delta(tensors, 1.0 if self.patch.needs_base else strength)
+        if magnitudes:
+            ((role, ref),) = magnitudes.items()
+            lengths = tensors[ref].float()
+            lengths = lengths.roll(len(lengths) // 2, 0) if self.swapped and role == "magnitude" else lengths
+            dora = comfyui_dora if role == "dora_scale" else peft_dora
+            weight.lerp_(dora(weight, dense(change).reshape(weight.shape), lengths), strength)
         elif self.patch.kind == "set":
             weight.copy_(dense(change).reshape(weight.shape))
         elif isinstance(change, LowRank) and weight.ndim > 1 and weight.is_contiguous():
@@ -141,6 +165,23 @@ def locate(loras: Sequence[Lora], layout: Layout | None = None) -> list[Member]:
     return members
 
 
+def require_one_family(loras: Sequence[Lora]) -> None:
+    """LoRAs for different models share no layer, so nothing else would show that their sum is of use to neither."""
+    known: list[tuple[Lora, list[str]]] = []
+    for lora in loras:
+        traits = _Traits.of(lora, None)
+        readings = (member for patch in lora.patches for member in _readings(0, patch, traits, 2))
+        layers = {member.target[1] for member in readings if not member.in_text_encoder}
+        families = [name for name, blocks in _FAMILIES.items() if any(re.match(blocks, layer) for layer in layers)]
+        for other, theirs in known:
+            if families and theirs and not set(families) & set(theirs):
+                raise ModelUtilsError(
+                    f"{other.source.name} is for {theirs[0]} and {lora.source.name} is for {families[0]}; "
+                    "LoRAs for different models cannot be merged"
+                )
+        known.append((lora, families))
+
+
 def by_target(members: Sequence[Member]) -> dict[Target, list[Member]]:
     groups: dict[Target, list[Member]] = defaultdict(list)
     seen: dict[object, Member] = {}
@@ -163,6 +204,7 @@ class _Traits:
 
     first_encoder: tuple[str, ...]  # what `lora_te_` and the like may mean
     takes_kohya_roots: bool  # ComfyUI loads every layer of this family as `lora_unet_...`
+    wan_in_diffusers_names: bool
 
     @staticmethod
     def of(lora: Lora, layout: Layout | None) -> "_Traits":
@@ -170,7 +212,8 @@ class _Traits:
         two = any(root.startswith(("lora_te2_text", "text_encoder_2.text", "text_encoders.clip_g.")) for root in roots)
         lone_g = not two and not (layout and "clip_l" in layout.components)
         kohya = any(_KOHYA_BLOCKS.match(root) or is_unet_block(_diffusion_layer(root)) for root in roots)
-        return _Traits(("clip_l", "clip_h", "clip_g") if lone_g else ("clip_l", "clip_h"), kohya)
+        wan = any(map(_DIFFUSERS_WAN.match, roots))
+        return _Traits(("clip_l", "clip_h", "clip_g") if lone_g else ("clip_l", "clip_h"), kohya, wan)
 
 
 def _diffusion_layer(root: str) -> str:
@@ -202,6 +245,10 @@ def _readings(number: int, patch: Patch, traits: _Traits, depth: int) -> Iterato
         return
     layer = _diffusion_layer(root)
     prefix = root.removesuffix(_DIFFUSION_PREFIX.sub("", root, count=1))
+    if traits.wan_in_diffusers_names:
+        root = f"lora_unet_{in_wan(layer)}"
+        yield from (member(DIFFUSION, Place(name), root) for name in (in_wan(layer), layer))
+        return
     if traits.takes_kohya_roots and re.fullmatch(_PLAIN_PREFIX, prefix) and not layer.endswith("linear1_qkv"):
         root = f"lora_unet_{layer}"
     elif prefix == "base_model.model." and "transformer_blocks_" in layer:

@@ -29,6 +29,18 @@ class Config:
     position_weight: float = 0.05
     preserve_common_prefix: bool = False
 
+    def __str__(self) -> str:
+        steps = {
+            f"Weights vectors by their likeness to the {self.consensus_type}, to the power {self.power_alpha:g}": True,
+            "pairs vectors by similarity": self.alignment_method == "similarity",
+            f"drops pairs below {self.alignment_threshold:g}": self.alignment_threshold > 0,
+            f"ignores vectors with a likeness below {self.similarity_threshold:g}": self.similarity_threshold > 0,
+            f"holds back near copies (strength {self.diversity_beta:g})": self.diversity_beta > 0,
+            "stretches the contrast": self.dynamic_similarity_contrast,
+            "restores the mean length": self.rescale_norm,
+        }
+        return "; ".join(step for step, taken in steps.items() if taken) + "."
+
 
 def unit(rows: Tensor) -> Tensor:
     return rows / rows.norm(dim=-1, keepdim=True).clamp_min(_FLOOR)
@@ -160,14 +172,20 @@ class Blender:
         """Matrices with any numbers of rows. `zeros` more members, all zero, join every group."""
         return self._components([[rows] for rows in inputs], zeros)[0]
 
+    def onto(self, rows: Tensor, others: Tensor) -> Tensor:
+        """The same for two matrices, with as many rows as the first, even if the second has more."""
+        return self._components([own := [rows], [others]], 0, own)[0]
+
     def factors(self, inputs: Sequence[LowRank], zeros: int = 0) -> LowRank:
         """Factor pairs of any ranks, alpha already folded in. Nothing is padded; the largest rank is the result's."""
         down, up = self._components([[pair.down, pair.up.T] for pair in inputs], zeros)
         return LowRank(up.T, down)
 
-    def _components(self, inputs: Sequence[Sequence[Tensor]], zeros: int) -> list[Tensor]:
+    def _components(
+        self, inputs: Sequence[Sequence[Tensor]], zeros: int, reference: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
         """Each input is one or two matrices whose rows k together are component k. The last takes the global scale."""
-        reference = max(inputs, key=lambda sides: len(sides[0]))
+        reference = reference or max(inputs, key=lambda sides: len(sides[0]))
         prefix = 0
         if self.config.preserve_common_prefix and len(inputs) > 1:
             shortest = min(len(sides[0]) for sides in inputs)

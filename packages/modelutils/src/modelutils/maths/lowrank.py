@@ -3,7 +3,7 @@
 The large products run on the tensors' device; the thin factorisations between them run on the CPU.
 """
 
-import math
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +13,8 @@ from torch import Tensor
 from modelutils.maths.slabs import LowRank, Matrix, energy, total
 
 _POWER_ITERATIONS = 2
+_WORST_CONDITION = 1e4  # up to which Cholesky QR in float64 gives columns as orthogonal as fp32 can tell
+_CANCELLING = 1e-2  # a loss below this share of the whole is measured, not found by subtraction
 
 
 def _scaled(values: Tensor) -> Tensor:
@@ -53,45 +55,65 @@ class Truncation:
         return min(max(chosen, self.least), len(values))
 
 
-def factorise(matrix: Matrix, truncation: Truncation) -> tuple[LowRank, float, float]:
-    """The best approximation as (U S, Vh), with its squared error and the matrix's squared norm.
+def factorise(matrix: Matrix, truncation: Truncation, whole: float | None = None) -> tuple[LowRank, float, float]:
+    """The best approximation as (U S, Vh) on the CPU, with its squared error and the matrix's squared norm.
 
-    A matrix given as factors is never multiplied out.
+    `whole` is that norm, if the caller has it. A matrix given as factors is never multiplied out.
     """
     if isinstance(matrix, LowRank):
-        _require_finite(energy(matrix.up) + energy(matrix.down))
-        (left, of_up), (right, of_down) = torch.linalg.qr(matrix.up.cpu()), torch.linalg.qr(matrix.down.cpu().T)
-        u, values, vh = torch.linalg.svd(of_up @ of_down.T, full_matrices=False)
-        squares = values.double().square()
-        whole = float(squares.cumsum(0)[-1])
-        rank = truncation.rank(values, whole)
-        up, down = left.to(matrix.device) @ (u * values)[:, :rank].to(matrix.device), vh[:rank] @ right.T
-        return LowRank(up, down.to(matrix.device)), float(squares[rank:].sum()), whole
-    whole = _require_finite(energy(matrix))
-    u, values, vh = _leading_svd(matrix, truncation.cap)
+        basis = _orthonormal(up := matrix.up.cpu())
+        u, values, scaled_vh = _svd_within(basis, (basis.T @ up).to(matrix.device) @ matrix.down)
+        tall, whole = False, float(values.square().cumsum(0)[-1])
+    else:
+        tall, whole = matrix.shape[0] > matrix.shape[1], energy(matrix) if whole is None else whole
+        u, values, scaled_vh = _leading_svd(matrix.T if tall else matrix, truncation.cap)
     rank = truncation.rank(values, whole)
-    factors = LowRank((u[:, :rank] * values[:rank]).to(matrix.device), vh[:rank].to(matrix.device))
-    return factors, total(lambda exact, kept: (exact - kept).square_(), matrix, factors), whole
+    u, kept, scaled_vh = u[:, :rank], values[:rank].float(), scaled_vh[:rank]
+    factors = LowRank(scaled_vh.T, u.T) if tall else LowRank(u * kept, scaled_vh / kept.clamp_min(1e-30)[:, None])
+    if isinstance(matrix, LowRank):
+        return factors, float(values[rank:].square().sum()), whole
+    if (lost := whole - float(values[:rank].square().sum())) < _CANCELLING * whole:
+        lost = total(lambda exact, kept: (exact - kept).square_(), matrix, factors.to(matrix.device))
+    return factors, lost, whole
 
 
-def _require_finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise ArithmeticError("the values include NaN or infinity; exclude this layer or repair the file")
-    return value
-
-
-def _leading_svd(matrix: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+def _leading_svd(wide: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """At least `count` leading singular triplets, by randomised subspace iteration (Halko et al., 2011)."""
     probes = count + max(10, count // 4)
-    if 2 * probes > min(matrix.shape):
-        return torch.linalg.svd(matrix.cpu(), full_matrices=False)
-    if matrix.shape[0] > matrix.shape[1]:  # orthonormalise on the short side
-        v, values, uh = _leading_svd(matrix.T, count)
-        return uh.T, values, v.T
-    basis = torch.randn(len(matrix), probes, generator=torch.Generator().manual_seed(0))
+    if 2 * probes > len(wide):
+        return _svd_within(torch.eye(len(wide)), wide)
+    basis = _probes(len(wide), probes)
     for _ in range(_POWER_ITERATIONS + 1):
-        rows = basis.to(matrix.device).T @ matrix
+        rows = basis.to(wide.device).T @ wide
         rows /= rows.norm(dim=1, keepdim=True).clamp_min(1e-30)
-        basis = torch.linalg.qr((matrix @ rows.T).cpu()).Q
-    v, values, uh = torch.linalg.svd((basis.to(matrix.device).T @ matrix).cpu().T, full_matrices=False)
-    return basis @ uh.T, values, v.T
+        basis = _orthonormal((wide @ rows.T).cpu())
+    return _svd_within(basis, basis.to(wide.device).T @ wide)
+
+
+@functools.lru_cache(1)
+def _probes(rows: int, columns: int) -> Tensor:
+    return torch.randn(rows, columns, generator=torch.Generator().manual_seed(0))
+
+
+def _orthonormal(columns: Tensor) -> Tensor:
+    """An orthonormal basis of their span. Cholesky QR is all products, and several times quicker than Householder's."""
+    wide = columns.double()
+    factor, failed = torch.linalg.cholesky_ex(wide.T @ wide, upper=True)
+    if not failed:
+        inverse = torch.linalg.solve_triangular(factor, torch.eye(len(factor), dtype=wide.dtype), upper=True)
+        if (inverse * factor.norm(dim=0)[:, None]).norm() < _WORST_CONDITION:
+            return (wide @ inverse).float()
+    return torch.linalg.qr(columns).Q
+
+
+def _svd_within(basis: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """U, S and S Vh of `basis @ rows`, for an orthonormal basis. A Gram matrix in float64 is as exact as fp32."""
+    rows = rows.cpu()
+    gram = torch.zeros(len(rows), len(rows), dtype=torch.float64)
+    for part in rows.split(4096, 1):
+        gram.addmm_(wide := part.double(), wide.T)
+    if not gram.isfinite().all():
+        raise ArithmeticError("the values are too large to factorise")
+    squares, vectors = torch.linalg.eigh(gram)
+    turn = vectors.flip(1).float()
+    return basis @ turn, squares.flip(0).clamp_min(0).sqrt(), turn.T @ rows

@@ -18,11 +18,8 @@ def _ratio(part: float, whole: float) -> float | None:
 
 @dataclass(frozen=True)
 class Sums:
-    """Over the entries that are finite in both tensors, except `entries`."""
-
     peak: float = 0.0
     entries: float = 0.0
-    finite: float = 0.0
     equal: float = 0.0
     same_sign: float = 0.0
     absolute: float = 0.0
@@ -39,10 +36,16 @@ class Sums:
 
     @staticmethod
     def of(first: Matrix, second: Matrix) -> "Sums":
-        return sum((_slab_sums(a.flatten(), b.flatten()) for a, b in slabs(first, second) if a.numel()), Sums())
+        if not (entries := math.prod(first.shape)):
+            return Sums()
+        parts = torch.stack([_slab_sums(a, b) for a, b in slabs(first, second)]).cpu().double()
+        _, unequal, opposed, *sums = parts.sum(0).tolist()
+        if not math.isfinite(sum(sums)):
+            raise ArithmeticError("the values are too large to compare")
+        return Sums(parts[:, 0].max().item(), entries, entries - unequal, entries - opposed, *sums)
 
     def figures(self) -> Figures:
-        count, norm_a, norm_b = self.finite, math.sqrt(self.aa), math.sqrt(self.bb)
+        count, norm_a, norm_b = self.entries, math.sqrt(self.aa), math.sqrt(self.bb)
         spread = max(count * self.aa - self.a**2, 0) * max(count * self.bb - self.b**2, 0)
         return {
             "relative L2": _ratio(math.sqrt(self.squared), (norm_a + norm_b) / 2),
@@ -55,20 +58,15 @@ class Sums:
             "equal": _ratio(self.equal, count),
             "same sign": _ratio(self.same_sign, count),
             "norm B/A": _ratio(norm_b, norm_a),
-            "finite": _ratio(count, self.entries),
         }
 
 
-def _slab_sums(a: Tensor, b: Tensor) -> Sums:
-    entries, gap = a.numel(), (a - b).abs_()
-    if not math.isfinite(peak := gap.amax().item()):
-        finite = gap.isfinite()
-        if not finite.any():
-            return Sums(entries=entries)
-        return _slab_sums(a[finite], b[finite]) + Sums(entries=entries - int(finite.sum()))
-    parts = [gap.sign(), (a.sign() - b.sign()).abs_().sign_(), gap, gap.square(), a, b, a * a, b * b, a * b]
-    unequal, opposed, *sums = torch.stack([part.sum() for part in parts]).tolist()
-    return Sums(peak, entries, entries, entries - unequal, entries - opposed, *sums)
+def _slab_sums(a: Tensor, b: Tensor) -> Tensor:
+    """The largest difference, then the sums. Each term is let go before the next is made, so the cache holds them."""
+    gap = (a - b).abs_()
+    counts = gap.sign().sum(), a.sign().sub_(b.sign()).abs_().sign_().sum()
+    products = [(x * y).sum() for x, y in ((a, a), (b, b), (a, b))]
+    return torch.stack([gap.amax(), *counts, gap.sum(), gap.square().sum(), a.sum(), b.sum(), *products])
 
 
 def row_figures(first: Matrix, second: Matrix) -> Figures:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from modelutils.maths.slabs import energy, fit, slabs, slabwise, total
+from modelutils.maths.slabs import fit, slabs, slabwise, total, totals
 from modelutils.maths.sparsify import Noise, drop, elect, mix, peak_of, soft_drop, trim, trim_threshold
 
 
@@ -25,7 +25,7 @@ class Settings:
     dtype: torch.dtype
 
     def result(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        return slabwise(function, *tensors, dtype=self.dtype)
+        return slabwise(function, *tensors, dtype=self.dtype, into=tensors[0])
 
 
 def _difference(a: Tensor, b: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def _difference(a: Tensor, b: Tensor) -> Tensor:
 def _likeness(a: Tensor, b: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     """A function of slabs: 1 where the models agree, 0 where they differ most."""
     peak = peak_of(_difference, a, b)
-    return lambda a, b: 1 - (b - a).abs() / peak
+    return lambda a, b: 1 - (b - a).abs_().div_(peak)
 
 
 def _columns_between(a: Tensor, b: Tensor, one: float, other: float) -> Tensor:
@@ -46,11 +46,11 @@ def _columns_between(a: Tensor, b: Tensor, one: float, other: float) -> Tensor:
 
 
 def _interpolate(k: Settings, a: Tensor, b: Tensor, share: Callable[[Tensor, Tensor], Tensor], smooth: float) -> Tensor:
-    return k.result(lambda a, b: a + (b - a) * mix(share(a, b), smooth, k.noise), a, b)
+    return k.result(lambda a, b: torch.addcmul(a, b - a, mix(share(a, b), smooth, k.noise)), a, b)
 
 
 def _sharpen(k: Settings, share: Tensor) -> Tensor:
-    return share.pow(1 / max(k.alpha, 0.001) - 1).nan_to_num(0, 0, 0)
+    return share.pow(1 / max(k.alpha, 0.001) - 1).nan_to_num_(0, 0, 0)
 
 
 def weighted_sum(k: Settings, a: Tensor, b: Tensor) -> Tensor:
@@ -62,17 +62,17 @@ def weighted_sum(k: Settings, a: Tensor, b: Tensor) -> Tensor:
 
 def weighted_sum_cutoff(k: Settings, a: Tensor, b: Tensor) -> Tensor:
     weight = k.alpha * _columns_between(a, b, k.gamma, k.beta)
-    return k.result(lambda a, b: a + (b - a) * weight, a, b)
+    return k.result(lambda a, b: torch.addcmul(a, b - a, weight), a, b)
 
 
 def slerp(k: Settings, a: Tensor, b: Tensor) -> Tensor:
-    norms = math.sqrt(energy(a) * energy(b))
-    cosine = total(torch.mul, a, b) / norms if norms else 1.0
+    aa, bb, ab = totals(lambda a, b: (a * a, b * b, a * b), a, b)
+    cosine = ab / math.sqrt(aa * bb) if aa * bb else 1.0
     of_a, of_b = 1 - k.alpha, k.alpha
     if abs(cosine) < 1 - 1e-6:  # otherwise the arc is a line, or is not defined
         angle = math.acos(cosine)
         of_a, of_b = (math.sin(share * angle) / math.sin(angle) for share in (of_a, of_b))
-    return k.result(lambda a, b: torch.add(a * of_a, b, alpha=of_b), a, b)
+    return k.result(lambda a, b: (a * of_a).add_(b, alpha=of_b), a, b)
 
 
 def comparative_interpolation(k: Settings, a: Tensor, b: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ def comparative_interpolation(k: Settings, a: Tensor, b: Tensor) -> Tensor:
 
 
 def manual_interpolation(k: Settings, a: Tensor, b: Tensor) -> Tensor:
-    likeness, chosen = _likeness(a, b), _columns_between(a, b, k.beta, k.gamma)
+    likeness, chosen = _likeness(a, b), _columns_between(a, b, k.beta, k.gamma).float()
     return _interpolate(k, a, b, lambda a, b: _sharpen(k, likeness(a, b)) * chosen, k.delta)
 
 
@@ -91,7 +91,7 @@ def auto_interpolation(k: Settings, a: Tensor, b: Tensor) -> Tensor:
 
     def share(a: Tensor, b: Tensor) -> Tensor:
         value = likeness(a, b)
-        return _sharpen(k, value) * ((mean * (1 - k.beta) < value) & (value < mean * (1 + k.beta)))
+        return _sharpen(k, value).mul_(value.clone().gt_(mean * (1 - k.beta))).mul_(value.lt_(mean * (1 + k.beta)))
 
     return _interpolate(k, a, b, share, k.gamma)
 
@@ -99,15 +99,16 @@ def auto_interpolation(k: Settings, a: Tensor, b: Tensor) -> Tensor:
 def dare(k: Settings, a: Tensor, *tuned: Tensor) -> Tensor:
     def merge(a: Tensor, *tuned: Tensor) -> Tensor:
         # With the models on the last axis, noise is drawn row by row whatever the size of a slab.
-        deltas = torch.stack([model - a for model in tuned], -1)
-        return a + k.beta * sum(drop(deltas, k.alpha, k.noise).unbind(-1))
+        deltas = torch.stack([model - a for model in tuned], -1) if tuned[1:] else (tuned[0] - a)[..., None]
+        first, *others = drop(deltas, k.alpha, k.noise).unbind(-1)
+        return torch.add(a, sum(others, first), alpha=k.beta)
 
     return k.result(merge, a, *tuned)
 
 
 def _add_trimmed(k: Settings, a: Tensor, delta: Tensor) -> Tensor:
-    threshold = trim_threshold(k.beta, torch.positive, delta)
-    return k.result(lambda a, delta: a + k.gamma * trim(delta, threshold), a, delta)
+    threshold = trim_threshold(k.beta, delta)
+    return k.result(lambda a, delta: torch.add(a, trim(delta, threshold), alpha=k.gamma), a, delta)
 
 
 def dare_ties(k: Settings, a: Tensor, b: Tensor) -> Tensor:
@@ -116,7 +117,7 @@ def dare_ties(k: Settings, a: Tensor, b: Tensor) -> Tensor:
 
 def enhanced_dare(k: Settings, a: Tensor, b: Tensor) -> Tensor:
     peak = peak_of(_difference, a, b)
-    return k.result(lambda a, b: a + k.delta * soft_drop(b - a, peak, k.alpha, k.beta, k.gamma, k.noise), a, b)
+    return k.result(lambda a, b: soft_drop(b - a, peak, k.alpha, k.beta, k.gamma, k.noise).mul_(k.delta).add_(a), a, b)
 
 
 def enhanced_dare_ties(k: Settings, a: Tensor, b: Tensor) -> Tensor:
@@ -125,8 +126,8 @@ def enhanced_dare_ties(k: Settings, a: Tensor, b: Tensor) -> Tensor:
 
 
 def ties(k: Settings, a: Tensor, *tuned: Tensor) -> Tensor:
-    limits = [trim_threshold(k.beta, _difference, a, model) for model in tuned]
-    return k.result(lambda a, *tuned: a + k.alpha * elect(map(trim, (t - a for t in tuned), limits)), a, *tuned)
+    limits = [trim_threshold(k.beta, slabwise(_difference, a, model)) for model in tuned]
+    return k.result(lambda a, *tuned: elect(map(trim, (t - a for t in tuned), limits)).mul_(k.alpha).add_(a), a, *tuned)
 
 
 def add_difference(k: Settings, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -141,8 +142,9 @@ def add_difference(k: Settings, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 
 def train_difference(k: Settings, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     def merge(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-        distance = (b - a).abs()
-        return a + 1.8 * k.alpha * (b - c) * (distance / (distance + (b - c).abs())).nan_to_num(0)
+        distance, change = (b - a).abs_(), b - c
+        share = distance.div_(change.abs().add_(distance)).nan_to_num_(0)
+        return torch.addcmul(a, change, share, value=1.8 * k.alpha)
 
     return k.result(merge, a, b, c)
 
@@ -150,42 +152,138 @@ def train_difference(k: Settings, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 def _features(k: Settings, x: Tensor, y: Tensor, dissimilar: float) -> Tensor:
     cosine = (x * y).sum(-1, keepdim=True) / (x.norm(dim=-1, keepdim=True) * y.norm(dim=-1, keepdim=True))
     alike = ((1 + cosine.nan_to_num(0, 0, 0).clamp(-1, 1)) / 2).pow(15 * k.gamma)
-    return torch.lerp(x, y, k.alpha) * torch.lerp(alike, 1 - alike, dissimilar)
+    return torch.lerp(x, y, k.alpha).mul_(torch.lerp(alike, 1 - alike, dissimilar))
 
 
 def extract_features(k: Settings, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    return k.result(lambda a, b, c: a + k.delta * _features(k, b - a, c - a, k.beta), a, b, c)
+    return k.result(lambda a, b, c: torch.add(a, _features(k, b - a, c - a, k.beta), alpha=k.delta), a, b, c)
 
 
 def add_dissimilarities(k: Settings, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    return k.result(lambda a, b, c: a + k.beta * _features(k, b, c, 1.0), a, b, c)
+    return k.result(lambda a, b, c: torch.add(a, _features(k, b, c, 1.0), alpha=k.beta), a, b, c)
 
 
 @dataclass(frozen=True)
 class Mode:
     function: Callable[..., Tensor]
     models: tuple[int, ...]
-    coefficients: str  # the names of those that it uses
+    description: str
+    coefficients: dict[str, str]  # what each of those that it uses means
+    shares: tuple[str, ...] = ()  # those of them that it holds between 0 and 1
+    random: bool = False
     keeps_token_embeddings: bool = False
 
 
+_SMOOTHNESS, _SHARPNESS = "random (0) or smooth (1)", "B's reach, from 0 to 1"
+_DROPPED, _TRIMMED = "share dropped at random", "share of smallest changes cut"
+_POWER, _FLOOR = "favour for large changes", "least chance to keep"
+_COLUMNS = {"beta": "lowest likeness of a column", "gamma": "highest likeness of a column"}
+_FEATURES = {"alpha": "C's share against B's", "gamma": "strictness of 'alike'"}
 MODES = {
-    "weighted-sum": Mode(weighted_sum, (2,), "alpha"),
-    "weighted-sum-cutoff": Mode(weighted_sum_cutoff, (2,), "alpha beta gamma"),
-    "slerp": Mode(slerp, (2,), "alpha"),
-    "comparative-interpolation": Mode(comparative_interpolation, (2,), "alpha beta gamma", True),
-    "manual-interpolation": Mode(manual_interpolation, (2,), "alpha beta gamma delta", True),
-    "auto-interpolation": Mode(auto_interpolation, (2,), "alpha beta gamma", True),
-    "dare": Mode(dare, (2, 3), "alpha beta"),
-    "dare-ties": Mode(dare_ties, (2,), "alpha beta gamma"),
-    "enhanced-dare": Mode(enhanced_dare, (2,), "alpha beta gamma delta"),
-    "enhanced-dare-ties": Mode(enhanced_dare_ties, (2,), "beta gamma delta epsilon zeta"),
-    "ties": Mode(ties, (2, 3), "alpha beta"),
-    "add-difference": Mode(add_difference, (3,), "alpha beta"),
-    "train-difference": Mode(train_difference, (3,), "alpha"),
-    "extract-features": Mode(extract_features, (3,), "alpha beta gamma delta"),
-    "add-dissimilarities": Mode(add_dissimilarities, (3,), "alpha beta gamma"),
+    "weighted-sum": Mode(
+        weighted_sum, (2,), "Mixes A and B in a straight line. The usual merge.", {"alpha": "B's share"}, ("alpha",)
+    ),
+    "weighted-sum-cutoff": Mode(
+        weighted_sum_cutoff,
+        (2,),
+        "Mixes B in only in the columns whose likeness to A's (0 to 1) lies between two bounds.",
+        {"alpha": "B's share", **_COLUMNS},
+    ),
+    "slerp": Mode(
+        slerp, (2,), "Mixes A and B along an arc, which keeps each tensor's length better.", {"alpha": "B's share"}
+    ),
+    "comparative-interpolation": Mode(
+        comparative_interpolation,
+        (2,),
+        "Takes more of B in the values where it is like A, or else where it is unlike A.",
+        {"alpha": _SHARPNESS, "beta": "1 favours unlike values", "gamma": _SMOOTHNESS},
+        random=True,
+        keeps_token_embeddings=True,
+    ),
+    "manual-interpolation": Mode(
+        manual_interpolation,
+        (2,),
+        "Takes more of B in the values where it is like A, in the columns whose likeness lies between two bounds.",
+        {"alpha": _SHARPNESS, **_COLUMNS, "delta": _SMOOTHNESS},
+        random=True,
+        keeps_token_embeddings=True,
+    ),
+    "auto-interpolation": Mode(
+        auto_interpolation,
+        (2,),
+        "Takes more of B in the values where it is like A, among those whose likeness is near the tensor's mean.",
+        {"alpha": _SHARPNESS, "beta": "how near to the mean", "gamma": _SMOOTHNESS},
+        random=True,
+        keeps_token_embeddings=True,
+    ),
+    "dare": Mode(
+        dare,
+        (2, 3),
+        "Adds to A a random part of what B changed, scaled up to make good the rest. With C, does the same for C.",
+        {"alpha": _DROPPED, "beta": "strength"},
+        ("alpha",),
+        random=True,
+    ),
+    "dare-ties": Mode(
+        dare_ties,
+        (2,),
+        "Adds to A a random part of what B changed, without the smallest changes.",
+        {"alpha": _DROPPED, "beta": _TRIMMED, "gamma": "strength"},
+        ("alpha", "beta"),
+        random=True,
+    ),
+    "enhanced-dare": Mode(
+        enhanced_dare,
+        (2,),
+        "Adds to A a random part of what B changed, keeping large changes more often than small ones.",
+        {"alpha": _POWER, "beta": _FLOOR, "gamma": _SMOOTHNESS, "delta": "strength"},
+        ("beta",),
+        random=True,
+    ),
+    "enhanced-dare-ties": Mode(
+        enhanced_dare_ties,
+        (2,),
+        "Keeps large changes of B's more often than small ones, cuts the smallest, and adds the rest to A.",
+        {"beta": _TRIMMED, "gamma": "strength", "delta": _POWER, "epsilon": _FLOOR, "zeta": _SMOOTHNESS},
+        ("beta", "epsilon"),
+        random=True,
+    ),
+    "ties": Mode(
+        ties,
+        (2, 3),
+        "For B and C tuned from A: cuts their smallest changes, and averages the rest where they agree in sign.",
+        {"alpha": "strength", "beta": _TRIMMED},
+        ("beta",),
+    ),
+    "add-difference": Mode(
+        add_difference,
+        (3,),
+        "Adds B - C to A. With C the base of the fine-tune B, this moves the fine-tune onto A.",
+        {"alpha": "strength", "beta": "1 smooths the difference"},
+    ),
+    "train-difference": Mode(
+        train_difference,
+        (3,),
+        "Adds B - C to A, but less where A is close to B already, so that nothing is learnt twice.",
+        {"alpha": "strength"},
+    ),
+    "extract-features": Mode(
+        extract_features,
+        (3,),
+        "For B and C tuned from A: adds the changes that they have in common, or those that they do not.",
+        {**_FEATURES, "beta": "common (0) or distinct (1)", "delta": "strength"},
+    ),
+    "add-dissimilarities": Mode(
+        add_dissimilarities,
+        (3,),
+        "Adds to A the rows in which B and C differ from each other.",
+        {**_FEATURES, "beta": "strength"},
+    ),
 }
+
+
+def resample_rows(matrix: Tensor, width: int) -> Tensor:
+    return resample(matrix, (len(matrix), width))
 
 
 def resample(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from modelutils.maths.slabs import energy, slabwise, total
+from modelutils.maths.slabs import slabwise, totals
 from modelutils.maths.sparsify import Noise
-
-_HADAMARD = [[0.5, 0.5, 0.5, -0.5], [0.5, 0.5, -0.5, 0.5], [0.5, -0.5, 0.5, 0.5], [-0.5, 0.5, 0.5, 0.5]]
 
 
 def largest(dtype: torch.dtype) -> float:
@@ -22,8 +20,6 @@ def scale_for(weight: Tensor, dtype: torch.dtype, by_row: bool) -> Tensor:
     """The smallest scale under which nothing is clipped."""
     axes = (1,) if by_row else tuple(range(weight.ndim))
     peak = torch.maximum(weight.amax(axes, by_row), -weight.amin(axes, by_row)).float()
-    if not peak.isfinite().all():
-        raise ArithmeticError("the weight holds NaN or infinity, so it cannot be quantised")
     return (peak / largest(dtype)).clamp_min(torch.finfo(torch.float32).smallest_normal)
 
 
@@ -33,11 +29,8 @@ def encode(
     """The stored values under this scale, their squared error, and the weight's squared norm."""
     scale = scale.expand(len(weight), *[1] * (weight.ndim - 1))
     stored = slabwise(lambda values, scale: _round(values / scale, dtype, noise), weight, scale, dtype=dtype)
-    return (
-        stored,
-        total(lambda exact, kept, scale: (exact - kept * scale).square_(), weight, stored, scale),
-        energy(weight),
-    )
+    lost, whole = totals(lambda x, kept, scale: ((x - kept * scale).square_(), x.square()), weight, stored, scale)
+    return stored, lost, whole
 
 
 def _round(values: Tensor, dtype: torch.dtype, noise: Noise | None = None) -> Tensor:
@@ -56,15 +49,3 @@ def _round(values: Tensor, dtype: torch.dtype, noise: Noise | None = None) -> Te
     steps = values / step
     below = steps.floor()
     return ((below + (noise(values) < steps - below)) * step).to(dtype)
-
-
-def rotate(weight: Tensor, group: int) -> Tensor:
-    """ConvRot's rotation of each `group` columns, which is its own inverse. A group of 0 means none."""
-    if not group:
-        return weight
-    matrix = base = torch.tensor(_HADAMARD)
-    while len(matrix) < group:
-        matrix = torch.kron(matrix, base)
-    if len(matrix) != group or weight.shape[-1] % group:
-        raise ArithmeticError(f"a rotation group of {group} does not fit this weight")
-    return (weight.reshape(-1, group) @ matrix.to(weight.device)).reshape(weight.shape)

@@ -1,14 +1,14 @@
 """fp32 arithmetic on tensors of any size and dtype, without temporaries of their size."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-_CPU_SLAB = 1 << 18  # elements: a few of these stay in the cache
-_GPU_SLAB = 1 << 24  # enough to hide the cost of a launch
+_CPU_SLAB = max(1 << 18, torch.get_num_threads() << 16)  # elements: a few of these stay in the cores' caches
+_GPU_SLAB = 1 << 22  # enough to hide the cost of a launch
 _FP16 = torch.finfo(torch.float16)
 
 
@@ -30,6 +30,9 @@ class LowRank:
     def __getitem__(self, rows: slice) -> Tensor:
         return self.up[rows] @ self.down
 
+    def to(self, device: torch.device) -> "LowRank":
+        return LowRank(self.up.to(device), self.down.to(device))
+
 
 Matrix = Tensor | LowRank
 
@@ -49,36 +52,39 @@ def slabs(*tensors: Matrix) -> Iterator[list[Tensor]]:
         yield [tensor[start : start + step].float() for tensor in tensors]
 
 
-def slabwise(function: Callable[..., Tensor], *tensors: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
-    """`function(*tensors)` for a function that treats rows independently and keeps their shape."""
-    result = torch.empty(tensors[0].shape, dtype=dtype, device=tensors[0].device)
-    start = 0
+def slabwise(
+    function: Callable[..., Tensor], *tensors: Matrix, dtype: torch.dtype = torch.float32, into: Tensor | None = None
+) -> Tensor:
+    """`function(*tensors)` for a function that treats rows independently and keeps their shape.
+
+    `into`, which may be one of the tensors, is overwritten if it can hold the result. New memory is slow to fill.
+    """
+    result, start = None, 0
     for parts in slabs(*tensors):
-        slab = narrow(function(*parts), dtype)
-        if slab.shape == result.shape:
-            return slab
+        slab = function(*parts)
+        if slab.shape == tensors[0].shape:
+            return slab.to(dtype)
+        if result is None:
+            result = slab.new_empty(tensors[0].shape, dtype=dtype) if into is None or into.dtype != dtype else into
         result[start : start + len(slab)] = slab
         start += len(slab)
+    assert result is not None
     return result
 
 
+def totals(function: Callable[..., Sequence[Tensor]], *tensors: Matrix) -> list[float]:
+    """The sum of each thing that `function` gives, in double precision between slabs. Waits for a GPU only once."""
+    sums = [torch.stack([value.sum() for value in function(*parts)]) for parts in slabs(*tensors)]
+    return torch.stack(sums).cpu().double().sum(0).tolist()
+
+
 def total(function: Callable[..., Tensor], *tensors: Matrix) -> float:
-    """The sum of all that `function` gives, accumulated in double precision between slabs."""
-    return sum(function(*parts).sum().item() for parts in slabs(*tensors))
+    return totals(lambda *parts: [function(*parts)], *tensors)[0]
 
 
 def energy(tensor: Matrix) -> float:
     """The squared Frobenius norm."""
     return total(torch.square, tensor)
-
-
-def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A cast that refuses to turn finite values into infinities."""
-    if dtype == torch.float16 and tensor.dtype != dtype and tensor.numel():
-        size = torch.maximum(tensor.amax(), -tensor.amin()).item()
-        if not size <= _FP16.max and (tensor.to(dtype).isinf() & tensor.isfinite()).any():
-            raise OverflowError("the values are too large for fp16; choose --dtype bf16 or fp32")
-    return tensor.to(dtype)
 
 
 def underflows(tensor: Tensor, dtype: torch.dtype) -> bool:

@@ -8,8 +8,9 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from unifiedefficientloader.tensor_utils import st_shape_to_torch_shape, st_to_torch_dtype
 
 from modelutils.errors import ModelUtilsError
@@ -22,8 +23,22 @@ _IMPOSTORS = {
     rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]": "an HTML page, not a model; download it again, signed in if the site asks",
     rb"version https://git-lfs": "a Git LFS pointer, not a model; fetch the real file with `git lfs pull`",
     rb"PK\x03\x04|\x80[\x02-\x05]": _PICKLE,
-    rb"GGUF": "a GGUF file; these tools read only safetensors",
 }
+
+
+class Spec(NamedTuple):
+    """What a header says of a tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
 
 
 def check_header(path: Path) -> None:

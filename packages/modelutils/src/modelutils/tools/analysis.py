@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import statistics
 from collections import Counter, defaultdict
@@ -9,13 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
 from modelutils.errors import ModelUtilsError
 from modelutils.lora import keys
+from modelutils.lora.counterparts import Operand, matched
 from modelutils.lora.layers import layers
 from modelutils.lora.layout import Layout
 from modelutils.lora.targets import by_target, locate
@@ -23,17 +25,24 @@ from modelutils.maths import metrics
 from modelutils.maths.metrics import Figures, Sums
 from modelutils.maths.slabs import LowRank, Matrix, dense, fit
 from modelutils.pipeline import Job, Unit
+from modelutils.report import Table
 from modelutils.storage import lowbit
 from modelutils.storage.source import Ref, Source, Tensors
 from modelutils.tools.controls import Selecting, Selector
 from modelutils.tools.embeddings import MAX_VECTORS
 from modelutils.tools.lora_apply import LoraApply, Patched
-from modelutils.tools.merge import matched_keys, require_overlap
 from modelutils.tools.options import File, Flag, Number
+from modelutils.tools.stacking import parse_lora
 from modelutils.tools.tool import Tool
 
-Pair = tuple[Sequence[str], Sequence[Ref], Callable[[Tensors], Sequence[Matrix]]]  # names, reads, the two tensors
 _METADATA_SHOWN = 200  # characters of a value; trainers store whole tag tables there
+
+
+class Pair(NamedTuple):
+    names: Sequence[str]
+    reads: Sequence[Ref]
+    load: Callable[[Tensors], Sequence[Matrix]]  # gives the two tensors
+    bytes_only: bool = False
 
 
 def _csv(rows: Sequence[Sequence[object]]) -> str:
@@ -60,18 +69,20 @@ class Inspect(Tool):
 
     def plan(self, job: Job) -> list[Unit]:
         source = job.open(self.file)
-        rows = [(key, _dtype(spec.dtype), str(list(spec.shape))) for key, spec in source.specs.items()]
+        stored = {key: (_dtype(spec.dtype), spec.shape) for key, spec in source.specs.items()} | source.blocks
+        rows = [(key, kind, str(list(shape))) for key, (kind, shape) in stored.items()]
         dtypes = Counter(dtype for _, dtype, _ in rows)
+        size = sum(path.stat().st_size for path in source.files)
         lines = [
             f"{source.name}: {self._kind(source)}",
             f"{len(rows)} tensors ({', '.join(f'{count} {dtype}' for dtype, count in dtypes.most_common())}), "
-            f"{sum(spec.numel for spec in source.specs.values()):,} values, {self.file.stat().st_size / 1e6:.1f} MB",
+            f"{sum(math.prod(shape) for _, shape in stored.values()):,} values, {size / 1e6:.1f} MB",
             *(
                 f"{name} = {value[: _METADATA_SHOWN if self.summary else None]}"
                 for name, value in source.metadata.items()
             ),
         ]
-        job.report.document = "\n".join(lines if self.summary else [*lines, "", *map("  ".join, rows)])
+        job.report.listing = "\n".join(lines if self.summary else [*lines, "", *map("  ".join, rows)])
         job.report.csv = _csv([("name", "dtype", "shape"), *rows])
         return []
 
@@ -79,13 +90,13 @@ class Inspect(Tool):
     def _kind(source: Source) -> str:
         if keys.is_lora(source):
             patches = keys.parse(source).patches
-            kinds = Counter("unusable" if p.fault else "dora" if "dora_scale" in p.parts else p.kind for p in patches)
+            kinds = Counter("unusable" if p.fault else "dora" if p.magnitudes else p.kind for p in patches)
             ranks = sorted({patch.rank for patch in patches if patch.kind == "lora" and not patch.fault})
             return f"LoRA with {', '.join(f'{count} {kind}' for kind, count in kinds.items())} layers, ranks {ranks}"
         if len(source.specs) <= 4 and not any("." in key for key in source.specs):
             return "embedding"
         quantised = "quantised " * bool(lowbit.quantised_keys(source, source.specs))
-        return f"{quantised}model ({', '.join(sorted(Layout(source).components)) or 'no known part'})"
+        return f"{quantised}model ({', '.join(sorted(Layout(source, header_only=True).components)) or 'no known part'})"
 
 
 @dataclass
@@ -107,9 +118,9 @@ class Compare(Selecting):
         pairs = _lora_pairs if keys.is_lora(a) else _patched_pairs if keys.is_lora(b) else _tensor_pairs
         selector = Selector(self)
         results: dict[str, tuple[Sums, Figures]] = {}
-        for names, reads, load in pairs(job, a, b):
+        for names, reads, load, bytes_only in pairs(job, a, b):
             if selector.verdict(names) == "process":
-                yield Unit(names[0], reads, {}, partial(self._measure, results, names[0], load))
+                yield Unit(names[0], reads, {}, partial(self._measure, results, names[0], load), bytes_only)
         selector.finish(job.report)
         job.conclude = lambda: self._write_up(job, results)
 
@@ -137,8 +148,8 @@ class Compare(Selecting):
         overall = {"per value": sum(blocks.values(), Sums()).figures(), "per tensor": _means(list(tensors.values()))}
         tables = {"Overall": overall, "Blocks": {name: sums.figures() for name, sums in blocks.items()}}
         ranked = sorted(tensors.items(), key=lambda item: -(item[1]["relative L2"] or 0))
-        sections = [_markdown(*table) for table in (tables | {"Most different": dict(ranked[: self.top])}).items()]
-        job.report.document = "\n".join([f"# {_escape(self.a.name)} and {_escape(self.b.name)}\n", *sections])
+        job.report.title = " and ".join(source.name for source in job.sources[:2])
+        job.report.tables = [_table(*each) for each in (tables | {"Most different": dict(ranked[: self.top])}).items()]
         columns = list(overall["per tensor"])
         rows = [
             (scope, name, *("N/A" if figures.get(column) is None else figures[column] for column in columns))
@@ -150,30 +161,27 @@ class Compare(Selecting):
 
 
 def _tensor_pairs(job: Job, a: Source, b: Source) -> Iterator[Pair]:
-    matched, decoders = matched_keys([a, b]), [lowbit.Decoder(a), lowbit.Decoder(b)]
-    require_overlap([a, b], matched)
-
     def identical(first: Ref, second: Ref, tensors: Tensors) -> list[Matrix]:
         ours, theirs = (tensors[ref].cpu().flatten().view(torch.uint8) for ref in (first, second))
         if torch.equal(ours, theirs):
-            job.report.count("integer or packed tensors that are equal", first.key)
+            job.report.count("other tensors, such as integers, that are equal", first.key)
         else:
-            job.report.note("integer or packed tensors that differ", first.key)
+            job.report.note("other tensors, such as integers, that differ", first.key)
         return []
 
-    for name, (first, second) in matched.items():
+    def values(operands: Sequence[Operand], tensors: Tensors) -> list[Matrix]:
+        return [operand.values(tensors) for operand in operands]
+
+    for name, (first, second) in matched([a, b]).items():
         if not (first and second):
             job.report.note(f"only in {'A' if first else 'B'}", name)
-        elif first.spec.shape != second.spec.shape:
+        elif first.shape != second.shape:
             job.report.note("different shapes", name)
-        elif (ours := decoders[0].find(first.key)) and (theirs := decoders[1].find(second.key)):
-            yield [name], [*ours.refs, *theirs.refs], partial(_decoded, [ours, theirs])
+        elif first.decodable and second.decodable:
+            yield Pair([name], [*first.reads, *second.reads], partial(values, [first, second]))
         else:
-            yield [name], [first, second], partial(identical, first, second)
-
-
-def _decoded(weights: Sequence[lowbit.Weight], tensors: Tensors) -> list[Matrix]:
-    return [tensors[w.ref] if lowbit.is_float(w.ref.spec) else w.decode(tensors) for w in weights]
+            refs = first.refs[0], second.refs[0]
+            yield Pair([name], refs, partial(identical, *refs), bytes_only=True)
 
 
 def _patched_pairs(job: Job, model: Source, lora: Source) -> Iterator[Pair]:
@@ -182,12 +190,12 @@ def _patched_pairs(job: Job, model: Source, lora: Source) -> Iterator[Pair]:
         return [fit(before, change.shape), change.compute(tensors)]
 
     for key, change in LoraApply(model.path, [lora.path]).patched(job, Layout(model)).items():
-        yield [key], change.reads, partial(load, change)
+        yield Pair([key], change.reads, partial(load, change))
 
 
 def _lora_pairs(job: Job, a: Source, b: Source) -> Iterator[Pair]:
     """What counts is the change that each makes, not how it is spelt or factored."""
-    for group in by_target(locate([keys.parse(a), keys.parse(b)])).values():
+    for group in by_target(locate([parse_lora(job, a), parse_lora(job, b)])).values():
         if len({member.input for member in group}) == 1:
             job.report.note(f"only in {'AB'[group[0].input]}", *(member.patch.name for member in group))
             continue
@@ -198,7 +206,7 @@ def _lora_pairs(job: Job, a: Source, b: Source) -> Iterator[Pair]:
             continue
         for layer in shared:
             if len(layer.by_input) == 2:
-                yield [layer.output(torch.float32).name, *group[0].names], layer.reads, layer.deltas
+                yield Pair([layer.output(torch.float32).name, *group[0].names], layer.reads, layer.deltas)
 
 
 def _natural(name: str) -> str:
@@ -211,13 +219,7 @@ def _means(rows: Sequence[Figures]) -> Figures:
     return {column: statistics.fmean(values) if values else None for column, values in defined.items()}
 
 
-def _escape(text: str) -> str:
-    return re.sub(r"[\\`*|<>\[\]&]", r"\\\g<0>", " ".join(text.splitlines()))
-
-
-def _markdown(title: str, table: Mapping[str, Figures]) -> str:
+def _table(title: str, table: Mapping[str, Figures]) -> Table:
     columns = list(dict.fromkeys(column for row in table.values() for column in row))
-    rows = [["", *columns], ["---"] * (len(columns) + 1)]
-    for name, row in table.items():
-        rows.append([_escape(name), *("N/A" if row.get(c) is None else f"{row[c]:.5g}" for c in columns)])
-    return f"## {title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    rows = [[name, *("N/A" if row.get(c) is None else f"{row[c]:.5g}" for c in columns)] for name, row in table.items()]
+    return Table(title, [["", *columns], *rows])

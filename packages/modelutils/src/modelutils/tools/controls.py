@@ -9,11 +9,13 @@ import torch
 
 from modelutils.errors import ModelUtilsError
 from modelutils.lora.keys import flat
+from modelutils.lora.output import exact_dtype
 from modelutils.maths import cwb, lowrank
 from modelutils.patterns import Patterns, Rule, parse_settings
 from modelutils.report import Report
+from modelutils.storage.lowbit import Weight
 from modelutils.storage.source import Ref
-from modelutils.tools.options import Choice, Flag, Lines, Number, Option, Text
+from modelutils.tools.options import Choice, Flag, Lines, Number, Option, Text, Variant, Variants, using
 from modelutils.tools.tool import Tool, checked
 
 T = TypeVar("T")
@@ -54,7 +56,9 @@ class Selector:
 
 @dataclass(kw_only=True)
 class Selecting(Tool):
-    include: Annotated[Sequence[str], Lines("Work only on layers that match a pattern.", advanced=True)] = ()
+    include: Annotated[
+        Sequence[str], Lines("Work only on layers that match a pattern.", narrows=True, advanced=True)
+    ] = ()
     exclude: Annotated[Sequence[str], Lines("Leave layers that match as the first input has them.", advanced=True)] = ()
     discard: Annotated[Sequence[str], Lines("Leave out layers that match. Wins over the others.", advanced=True)] = ()
     glob: Annotated[bool, Flag("Patterns use * and ? instead of being regular expressions.", advanced=True)] = False
@@ -66,15 +70,13 @@ class Saving(Tool):
         "auto"
     )
 
-    def model_dtype(self, refs: Sequence[Ref]) -> torch.dtype:
-        """The first input's, but an fp32 input keeps its layer fp32."""
-        widest = torch.float32 if any(ref.spec.dtype.itemsize > 2 for ref in refs) else refs[0].spec.dtype
-        return DTYPES.get(self.dtype, widest)
+    def model_dtype(self, weights: Sequence[Weight]) -> torch.dtype:
+        """That of the first input that is not quantised, but an fp32 input keeps its layer fp32."""
+        first = min(weights, key=lambda weight: bool(weight.storage))
+        return DTYPES.get(self.dtype, torch.float32 if any(w.dtype.itemsize > 2 for w in weights) else first.dtype)
 
     def lora_dtype(self, refs: Iterable[Ref]) -> torch.dtype:
-        """One that holds every input exactly."""
-        dtypes = {ref.spec.dtype for ref in refs}
-        return DTYPES.get(self.dtype, dtypes.pop() if len(dtypes) == 1 else torch.float32)
+        return DTYPES.get(self.dtype, exact_dtype(refs))
 
 
 class Rules(Generic[T]):
@@ -116,10 +118,31 @@ class Ruled(Selecting):
         return parse_settings(text, names, self.short_names)
 
 
+def _aiming(description: str, target: str) -> Variant:
+    return Variant(description, {"target": target, **using("conv_target", "min_rank")})
+
+
+_SUMMED = _aiming("Keeps a share of the sum of the singular values up to the rank.", "share to keep (0 means 0.9)")
+_RANK_RULES = Variants(
+    "How each layer's rank is chosen.",
+    {
+        "fixed": Variant("Every layer gets the same rank."),
+        "ratio": _aiming("Keeps the components that are nearly as strong as the first.", "ratio (0 means 2)"),
+        "cumulative": _SUMMED,
+        "frobenius": _aiming(
+            "The least rank that keeps a share of each layer's change.", "share to keep (0 means 0.9)"
+        ),
+        "knee": Variant("Cuts where the singular values level off.", using("min_rank")),
+        "cumulative-knee": Variant("Cuts where the running sum of the singular values bends.", using("min_rank")),
+        "quantile": _SUMMED,
+    },
+)
+
+
 @dataclass(kw_only=True)
 class Ranking(Ruled):
     rank: Annotated[int, Number("The rank, or the largest that a rank rule may choose.", 1, MAX_RANK, True)] = 64
-    rank_rule: Annotated[str, Choice("How each layer's rank is chosen.", tuple(lowrank.RULES))] = "fixed"
+    rank_rule: Annotated[str, _RANK_RULES] = "fixed"
     target: Annotated[
         float, Number("The rule's ratio (0 means 2) or the share that it keeps (0 means 0.9).", 0, 1e6)
     ] = 0.0
@@ -132,19 +155,14 @@ class Ranking(Ruled):
     def __post_init__(self) -> None:
         super().__post_init__()
         for target in filter(None, (self.target, self.conv_target)):
-            if not self._takes_target:
+            if "target" not in self.rank_options():
                 raise ModelUtilsError(f"the {self.rank_rule} rank rule takes no target; choose another --rank-rule")
             if target < 1 if self.rank_rule == "ratio" else target > 1:
                 bounds = "at least 1" if self.rank_rule == "ratio" else "at most 1"
                 raise ModelUtilsError(f"the target of the {self.rank_rule} rule must be {bounds}, not {target:g}")
 
-    @property
-    def _takes_target(self) -> bool:
-        return self.rank_rule not in ("fixed", "knee", "cumulative-knee")
-
     def rank_options(self) -> list[str]:
-        adaptive = ["min_rank"] * (self.rank_rule != "fixed") + ["target", "conv_target"] * self._takes_target
-        return ["rank", "conv_rank", *adaptive]
+        return ["rank", "conv_rank", *_RANK_RULES.variants[self.rank_rule].uses]
 
     def truncation(self, shape: tuple[int, ...]) -> lowrank.Truncation:
         kernel = flat(shape)[1] > shape[1]
@@ -164,8 +182,9 @@ _CUSTOM: dict[str, Option] = {
 }
 
 
-def preset_option(*families: Mapping[str, cwb.Config]) -> Choice:
-    return Choice("CWB: how the inputs are weighted.", ("default", *(name for family in families for name in family)))
+def preset_option(*families: Mapping[str, cwb.Config], of: str = "inputs") -> Variants:
+    presets = {name: Variant(str(config)) for family in families for name, config in family.items()}
+    return Variants(f"CWB: how the {of} are weighted.", {"default": Variant(""), **presets})
 
 
 def cwb_config(family: Mapping[str, cwb.Config], preset: str, custom: str) -> cwb.Config:

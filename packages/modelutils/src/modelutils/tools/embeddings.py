@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from modelutils.errors import ModelUtilsError
+from modelutils.lora.counterparts import matched
 from modelutils.lora.keys import is_lora
 from modelutils.maths import cwb, presets
 from modelutils.pipeline import Job, Unit, copy
 from modelutils.storage import lowbit
-from modelutils.storage.source import Ref, Source, Spec, Tensors
+from modelutils.storage.header import Spec
+from modelutils.storage.source import Ref, Source, Tensors
 from modelutils.tools.controls import CustomConfig, Mismatch, Saving, Selecting, Selector, cwb_config, preset_option
-from modelutils.tools.merge import matched_keys, require_overlap
 from modelutils.tools.options import File, Files, Flag, Number
 
 MAX_VECTORS = 16384  # matching holds a score for every pair
@@ -28,9 +29,7 @@ def _vectors(tensor: Tensor) -> Tensor:
 def _by_key(sources: Sequence[Source]) -> dict[str, list[Ref | None]]:
     if all(len(source.specs) == 1 for source in sources):  # trainers name a lone tensor as they please
         return {next(iter(sources[0].specs)): [Ref(source, next(iter(source.specs))) for source in sources]}
-    matched = matched_keys(sources)
-    require_overlap(sources, matched)
-    return matched
+    return {name: [operand.refs[0] if operand else None for operand in row] for name, row in matched(sources).items()}
 
 
 @dataclass(kw_only=True)
@@ -41,7 +40,7 @@ class _Blending(Selecting, Saving):
     config: CustomConfig = ""
     vectors: Annotated[int, Number("Coalescing stops at this many vectors. 0: no limit.", 0, MAX_VECTORS, True)] = 0
     similarity: Annotated[float, Number("Coalescing joins only vectors with at least this cosine.", -1, 1)] = 0.95
-    window: Annotated[float, Number("... and no farther apart than this share of the length.", 0, 1)] = 0.1
+    window: Annotated[float, Number("Coalescing joins only vectors within this share of the length.", 0, 1)] = 0.1
     boundaries: Annotated[
         bool, Flag("The first and last vectors mark the ends of an image, and are not blended.", advanced=True)
     ] = False
@@ -54,7 +53,7 @@ class _Blending(Selecting, Saving):
 
     def units(self, job: Job, paths: Sequence[Path], coalesce: bool, mismatch: str) -> Iterator[Unit]:
         sources = [job.open(path) for path in paths]
-        if any(map(is_lora, sources)):
+        if any(is_lora(source) or source.is_gguf for source in sources):
             raise ModelUtilsError("these tools are for embeddings; for LoRAs use `modelutils lora merge`")
         marker = job.open(self.boundary_reference) if self.boundary_reference else None
         preset = "balanced_sim_mean" if coalesce and self.preset == "default" else self.preset
@@ -102,7 +101,12 @@ class _Blending(Selecting, Saving):
             job.report.measure(name, {**blender.figures(), "vectors before": longest, "vectors after": len(rows)})
             return {name: rows.reshape(*shape[:-2], -1, width) if leading or len(rows) > 1 else rows[0]}
 
-        return Unit(name, reads, {name: Spec(self.model_dtype(refs), shape)}, compute)
+        return Unit(
+            name,
+            reads,
+            {name: Spec(self.model_dtype([lowbit.Weight(ref, ref.spec.shape) for ref in refs]), shape)},
+            compute,
+        )
 
 
 @dataclass

@@ -14,11 +14,13 @@ from modelutils.lora.layout import Layout, Parameter
 from modelutils.lora.targets import Member, by_target
 from modelutils.maths import quantise
 from modelutils.maths.slabs import fit
-from modelutils.maths.sparsify import noise
+from modelutils.maths.sparsify import Noise
 from modelutils.pipeline import Job, Unit, copy
 from modelutils.storage import lowbit
-from modelutils.storage.source import Ref, Spec, Tensors
+from modelutils.storage.header import Spec
+from modelutils.storage.source import Ref, Tensors
 from modelutils.tools.controls import Selector
+from modelutils.tools.keeping import note_pipeline
 from modelutils.tools.options import File, Files, Flag
 from modelutils.tools.stacking import Stacking, open_model
 from modelutils.tools.tool import MODELS
@@ -38,7 +40,7 @@ class Patched:
     @property
     def shape(self) -> tuple[int, ...]:
         grown = [m.patch.shape for p, m, _ in self.steps if m.patch.grows and m.whole and p.start is None]
-        return tuple(map(max, zip(self.weight.ref.spec.shape, *grown, strict=False)))
+        return tuple(map(max, zip(self.weight.shape, *grown, strict=False)))
 
     def compute(self, tensors: Tensors) -> Tensor:
         weight = fit(self.weight.decode(tensors), self.shape)
@@ -63,6 +65,12 @@ class LoraApply(Stacking):
     def plan(self, job: Job) -> Iterator[Unit]:
         layout = open_model(job, self.base)
         source, patched = layout.source, self.patched(job, layout)
+        if source.is_gguf or any(change.weight.format != "plain" for change in patched.values()):
+            raise ModelUtilsError(
+                f"{source.name} is GGUF or packed in blocks, which cannot be patched in place; decode it with "
+                "`modelutils convert`, apply the LoRAs, and convert the result"
+            )
+        note_pipeline(job, source)
         quantised = [key for key in patched if not lowbit.is_float(source.specs[key])]
         if not self.requantize and (quantised := quantised or lowbit.quantised_keys(source, source.specs)):
             raise ModelUtilsError(
@@ -79,7 +87,7 @@ class LoraApply(Stacking):
 
     def patched(self, job: Job, layout: Layout) -> dict[str, Patched]:
         members, strengths = self.stack(job, self.loras, layout)
-        selector, decoder = Selector(self), lowbit.Decoder(layout.source)
+        selector, decoder = Selector(self), layout.decoder
         chosen = []
         for member in members:
             if selector.verdict([*member.names, *member.keys]) == "process":
@@ -100,19 +108,19 @@ class LoraApply(Stacking):
         return {key: Patched(decoder.require(key), todo) for key, todo in steps.items()}
 
     def _unit(self, job: Job, key: str, change: Patched) -> Unit:
-        weight, scale = change.weight, change.weight.scale
+        weight, scale = change.weight, change.weight.parts.get("scale")
         if lowbit.is_float(weight.ref.spec):
-            writes = {key: Spec(self.model_dtype([weight.ref]), change.shape)}
+            writes = {key: Spec(self.model_dtype([weight]), change.shape)}
             return Unit(key, change.reads, writes, lambda tensors: {key: change.compute(tensors)})
-        dtype = weight.ref.spec.dtype
+        dtype = next(dtype for dtype, name in lowbit.PLAIN_FORMATS.items() if name == weight.storage)
 
         def compute(tensors: Tensors) -> dict[str, Tensor]:
-            values = quantise.rotate(change.compute(tensors), weight.rotation)
+            values = lowbit.rotate(change.compute(tensors), weight.rotation)
             steps = torch.ones((), device=values.device)
             if scale:  # keeping the old scale keeps the old grid, on which unchanged values lose nothing
                 old = quantise.per_row(tensors[scale].float())
                 steps = quantise.scale_for(values, dtype, by_row=old.ndim > 0).maximum(old)
-            stored, lost, whole = quantise.encode(values, dtype, steps, noise(0, key))
+            stored, lost, whole = quantise.encode(values, dtype, steps, Noise(0, key))
             job.report.residual("requantisation error", key, lost, whole)
             return {key: stored, **({scale.key: steps.reshape(scale.spec.shape)} if scale else {})}
 

@@ -21,18 +21,42 @@ from modelutils.pipeline import Job, Unit
 from modelutils.storage import lowbit
 from modelutils.storage.source import Tensors
 from modelutils.tools.controls import MAX_RANK, CustomConfig, Mismatch, Seed, Selector, cwb_config, preset_option
-from modelutils.tools.options import Choice, File, Files, Number
+from modelutils.tools.options import File, Files, Number, Variant, Variants, using
 from modelutils.tools.stacking import Stacking, open_model
 from modelutils.tools.tool import MODELS
 
 _LINEAR = ("concatenate", "weighted-sum")
-_METHODS = (*_LINEAR, "dare", "ties", "dare-ties", "enhanced-dare-ties", "cwb", "delta-cwb", "lodestone")
-_USED_BY = {  # options, by a word in the names of the methods that use them
-    "lodestone": ("lodestone",),
-    "dare": ("drop_rate", "seed"),
-    "ties": ("trim",),
-    "enhanced": ("mask_power", "min_keep", "mask_smooth"),
-}
+_DENSE = " The result is as large as the layers that it patches, unless a rank is set."
+_CWB = using("preset", "config")
+_METHOD = Variants(
+    "How the changes to one layer are combined.",
+    {
+        "concatenate": Variant("Exactly what loading them all would do. The ranks add up."),
+        "weighted-sum": Variant("The same sum, with what the LoRAs share stored only once."),
+        "dare": Variant(f"Sums a random part of each change, scaled up.{_DENSE}", using("drop_rate", "seed")),
+        "ties": Variant(f"Cuts the smallest changes, and averages those that agree in sign.{_DENSE}", using("trim")),
+        "dare-ties": Variant(
+            f"Drops changes at random, then goes on as ties.{_DENSE}", using("drop_rate", "trim", "seed")
+        ),
+        "enhanced-dare-ties": Variant(
+            f"Drops small changes more often than large ones, then goes on as ties.{_DENSE}",
+            using("trim", "mask_power", "min_keep", "mask_smooth", "seed"),
+        ),
+        "cwb": Variant("Pairs up like components and blends each pair. The rank is the largest input's.", _CWB),
+        "delta-cwb": Variant(f"Weights each row of the changes by how well it agrees with the others.{_DENSE}", _CWB),
+        "lodestone": Variant(f"Sums or averages the changes, evening out their strengths.{_DENSE}", using("lodestone")),
+    },
+)
+_LODESTONE = Variants(
+    "Lodestone: what is brought to the median strength.",
+    {
+        "slotnorm-normmatch": Variant("Brings each LoRA, and then their sum, to the median strength."),
+        "sum": Variant("The plain sum."),
+        "mean": Variant("The plain mean."),
+        "slotnorm": Variant("The mean, after each LoRA is brought to the median strength."),
+        "normmatch": Variant("The sum, brought to the median strength."),
+    },
+)
 _NEGLIGIBLE = 1e5  # a singular value this many times below the first is rounding error
 
 
@@ -44,32 +68,31 @@ class LoraMerge(Stacking):
 
     loras: Annotated[Sequence[Path], Files("The LoRAs, in any mixture of formats.")]
     _: KW_ONLY
-    method: Annotated[str, Choice("How the changes to one layer are combined.", _METHODS)] = "concatenate"
+    method: Annotated[str, _METHOD] = "concatenate"
     rank: Annotated[int, Number("Compress the result to this rank. 0: do not.", 0, MAX_RANK, True)] = 0
-    base: Annotated[Path | None, File("The model that they are for. Needed to merge a DoRA.", MODELS)] = None
+    base: Annotated[
+        Path | None, File("The model that they are for. Needed to merge a DoRA, OFT or GLoRA.", MODELS, advanced=True)
+    ] = None
     preset: Annotated[str, preset_option(presets.LORA, presets.DENSE)] = "default"
     config: CustomConfig = ""
-    lodestone: Annotated[
-        str, Choice("Lodestone: what is brought to the median norm.", deltas.LODESTONE_MODES, advanced=True)
-    ] = deltas.LODESTONE_MODES[0]
-    drop_rate: Annotated[float, Number("DARE: the share of entries dropped at random.", 0, 1, advanced=True)] = 0.1
-    trim: Annotated[float, Number("TIES: the share of smallest entries dropped.", 0, 1, advanced=True)] = 0.2
-    mask_power: Annotated[float, Number("Enhanced: how much large entries are favoured.", 0, 10, advanced=True)] = 2.0
-    min_keep: Annotated[float, Number("Enhanced: the least chance of being kept.", 0, 1, advanced=True)] = 0.01
-    mask_smooth: Annotated[float, Number("Enhanced: 0 masks at random, 1 scales instead.", 0, 1, advanced=True)] = 0.0
+    lodestone: Annotated[str, _LODESTONE] = "slotnorm-normmatch"
+    drop_rate: Annotated[float, Number("DARE: the share of entries dropped at random.", 0, 1)] = 0.1
+    trim: Annotated[float, Number("TIES: the share of smallest entries dropped.", 0, 1)] = 0.2
+    mask_power: Annotated[float, Number("Enhanced: how much large entries are favoured.", 0, 10)] = 2.0
+    min_keep: Annotated[float, Number("Enhanced: the least chance of being kept.", 0, 1)] = 0.01
+    mask_smooth: Annotated[float, Number("Enhanced: 0 masks at random, 1 scales instead.", 0, 1)] = 0.0
     seed: Seed = 42
     mismatch: Mismatch = "skip"
 
     def plan(self, job: Job) -> Iterator[Unit]:
         if "cwb" not in self.method and (self.preset != "default" or self.config):
             raise ModelUtilsError("a preset or config has no effect without --method cwb or delta-cwb")
-        idle = [name for word, names in _USED_BY.items() if word not in self.method for name in names]
-        self.note_idle(job, self.method, idle + ["drop_rate"] * ("enhanced" in self.method))
+        self.note_idle(job, self.method, _METHOD.idle(self.method))
         layout = open_model(job, self.base) if self.base else None
         members, strengths = self.stack(job, self.loras, layout)
         job.metadata = output.without_ranks(job.sources[-len(self.loras)].metadata) | {"alpha_normalized": "true"}
         job.widen_tiny = self.dtype == "auto"
-        selector, decoder = Selector(self), lowbit.Decoder(layout.source) if layout else None
+        selector, decoder = Selector(self), layout.decoder if layout else None
         kept = []
         for member in members:
             if selector.verdict([*member.names, *member.keys]) == "discard":
@@ -96,8 +119,8 @@ class LoraMerge(Stacking):
         self, job: Job, group: list[tuple[Member, float]], method: str, decoder: lowbit.Decoder | None, zeros: int
     ) -> Iterator[Unit]:
         (first, strength), patch = group[0], group[0][0].patch
-        if len(group) == 1 and not patch.fault and "dora_scale" not in patch.parts:
-            if patch.low_bit and "alpha" not in patch.parts and strength == 1:
+        if len(group) == 1 and not patch.fault and not patch.magnitudes:
+            if patch.low_bit and not patch.has_alpha and strength == 1:
                 job.report.note("low-bit, so copied as they are", patch.name)
                 yield from output.copied(patch, first.best_root)
                 return
@@ -159,4 +182,4 @@ class LoraMerge(Stacking):
             thin = functools.partial(
                 sparsify.soft_drop, peak=peak, power=self.mask_power, floor=self.min_keep, smoothness=self.mask_smooth
             )
-        return lambda: functools.partial(thin, noise=sparsify.noise(self.seed, name))
+        return lambda: functools.partial(thin, noise=sparsify.Noise(self.seed, name))

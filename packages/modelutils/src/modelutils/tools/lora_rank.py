@@ -11,19 +11,22 @@ from torch import Tensor
 
 from modelutils.errors import ModelUtilsError, some
 from modelutils.lora import alpha, keys, output
+from modelutils.lora.counterparts import Counterparts, Operand
 from modelutils.lora.layout import Parameter
 from modelutils.lora.output import Output
 from modelutils.lora.targets import Member
-from modelutils.maths import deltas
+from modelutils.maths.dora import fit_dora
 from modelutils.maths.lowrank import factorise
-from modelutils.maths.slabs import LowRank, energy, slabwise, total
+from modelutils.maths.slabs import LowRank, energy, slabwise
 from modelutils.maths.sparsify import peak_of
 from modelutils.pipeline import Job, Unit, copy
 from modelutils.storage import lowbit
-from modelutils.storage.source import Ref, Spec, Tensors
+from modelutils.storage.header import Spec
+from modelutils.storage.source import Ref, Tensors
 from modelutils.tools.controls import DTYPES, Mismatch, Ranking, Saving, Selector
+from modelutils.tools.keeping import note_decoded
 from modelutils.tools.options import File, Flag, Number
-from modelutils.tools.stacking import located, open_model
+from modelutils.tools.stacking import located, open_model, parse_lora
 from modelutils.tools.tool import MODELS
 
 _ERROR = "remaining error"
@@ -39,6 +42,9 @@ class LoraExtract(Ranking, Saving):
     base: Annotated[Path, File("The model that it was tuned from.")]
     _: KW_ONLY
     dora: Annotated[bool, Flag("Write a DoRA: each row's length is kept apart from its direction.")] = False
+    learn: Annotated[
+        int, Number("Write a DoRA, fitting its lengths and factors for up to this many rounds.", 0, 500, True, since=2)
+    ] = 0
     include_1d: Annotated[bool, Flag("Also keep the changes to biases and norms, whole.")] = False
     min_diff: Annotated[float, Number("Skip layers whose largest change is below this.", 0, 1e6, advanced=True)] = 0.0
     mismatch: Mismatch = "skip"
@@ -46,42 +52,44 @@ class LoraExtract(Ranking, Saving):
     def plan(self, job: Job) -> Iterator[Unit]:
         tuned, base = open_model(job, self.tuned), open_model(job, self.base)
         job.metadata, job.widen_tiny = {}, self.dtype == "auto"
-        if not tuned.index.keys() & base.index.keys():
+        counterparts = Counterparts(tuned, base)
+        pairs = [(parameter, counterparts.of_parameter(parameter)) for parameter in tuned.parameters]
+        if not any(old for _, old in pairs):
             raise ModelUtilsError(f"{tuned.source.name} and {base.source.name} have no layer in common")
         selector, rules = Selector(self), self.overrides([*self.rank_options(), "min_diff"])
-        chosen = []
-        for new in tuned.parameters:
-            ref, old = Ref(tuned.source, new.key), base.index.get(new.target)
-            if not (ref.spec.dtype.is_floating_point or lowbit.is_low_bit(ref.spec)) or not ref.spec.numel:
+        undecodable = []
+        for parameter, old in pairs:
+            name, new = parameter.name, Operand.of(tuned, parameter)
+            sides = [new, old] if old else [new]
+            if not new.decodable and not lowbit.is_low_bit(new.refs[0].spec):
                 continue
-            if selector.verdict([new.name, new.key]) != "process":
-                job.report.count("excluded", new.name)
+            if selector.verdict([name, parameter.key]) != "process":
+                job.report.count("excluded", name)
             elif len(new.shape) < 2 and not self.include_1d:
-                job.report.count("biases and norms left out (--include-1d keeps them)", new.name)
+                job.report.count("biases and norms left out (--include-1d keeps them)", name)
             elif old is None and self.mismatch == "error":
-                raise ModelUtilsError(f"{ref} is missing from {base.source.name}")
+                raise ModelUtilsError(f"{new} is missing from {base.source.name}")
             elif old is None and self.mismatch == "skip":
-                job.report.note(f"left out, because {base.source.name} lacks them", new.name)
+                job.report.note(f"left out, because {base.source.name} lacks them", name)
+            elif not all(side.decodable for side in sides):
+                undecodable += [ref for side in sides if not side.decodable for ref in side.refs]
+                job.report.note("left out, because they are low-bit", name)
             elif old and old.shape != new.shape:
                 raise ModelUtilsError(
-                    f"{ref} has shape {list(new.shape)} but {list(old.shape)} in {base.source.name}; exclude it"
+                    f"{new} has shape {list(new.shape)} but {list(old.shape)} in {base.source.name}; exclude it"
                 )
             else:
-                sides = [(new, ref), *([(old, Ref(base.source, old.key))] if old else [])]
-                chosen += [ref for _, ref in sides]
-                if all(lowbit.is_float(ref.spec) for _, ref in sides):
-                    yield rules.settings([new.name, new.key])._unit(job, sides)
-                else:
-                    job.report.note("left out, because they are low-bit", new.name)
-        lowbit.refuse_quantised(chosen)
+                yield rules.settings([name, parameter.key])._unit(job, parameter, sides)
+        lowbit.refuse_quantised(undecodable)
         selector.finish(job.report)
         rules.finish()
 
-    def _unit(self, job: Job, sides: list[tuple[Parameter, Ref]]) -> Unit:
-        new, refs = sides[0][0], [ref for _, ref in sides]
-        out = Output(new.root, new.shape, self.model_dtype(refs), new.bias)
+    def _unit(self, job: Job, new: Parameter, sides: list[Operand]) -> Unit:
+        weights = [weight for side in sides for weight in side.weights]
+        note_decoded(job, weights)
+        out = Output(new.root, new.shape, self.model_dtype(weights), new.bias)
         truncation = self.truncation(new.shape) if len(new.shape) > 1 else None
-        dora = self.dora and truncation is not None and len(sides) == 2
+        dora = (self.dora or self.learn > 0) and truncation is not None and len(sides) == 2
         if truncation and not dora and self.rank_rule == "fixed" and truncation.cap == min(keys.flat(new.shape)):
             truncation = None  # at full rank the difference itself is exact, and smaller
         writes = out.specs(truncation.cap if truncation else None)
@@ -90,9 +98,10 @@ class LoraExtract(Ranking, Saving):
             writes[magnitude] = Spec(torch.float32, (new.shape[0], *[1] * (len(new.shape) - 1)))
 
         def compute(tensors: Tensors) -> dict[str, Tensor]:
-            tuned, *bases = (side.within(tensors.pop(ref)).reshape(keys.flat(new.shape)) for side, ref in sides)
+            tuned, *bases = (side.values(tensors).reshape(keys.flat(new.shape)) for side in sides)
             base = bases.pop() if bases else torch.zeros_like(tuned)
-            change = slabwise(torch.sub, tuned, base)
+            tensors.clear()
+            change = slabwise(torch.sub, tuned, base, into=None if dora else tuned)
             whole = energy(change)
             if whole == 0 or (self.min_diff and peak_of(torch.positive, change) < self.min_diff):
                 job.report.count("unchanged" + " or below --min-diff" * bool(self.min_diff), out.name)
@@ -101,24 +110,22 @@ class LoraExtract(Ranking, Saving):
             if truncation is None:
                 job.report.residual(_ERROR, out.name, 0.0, whole)
                 return out.tensors(change)
+            lengths = {}
             if dora:
-                lengths, stretch = deltas.dora_lengths(tuned, base)
-                change = slabwise(lambda tuned, base, stretch: tuned / stretch - base, tuned, base, stretch)
-            factors, lost, _ = factorise(change, truncation)
-            if dora:
-                lost = total(
-                    lambda exact, kept, stretch: ((exact - kept) * stretch).square_(), change, factors, stretch
-                )
+                del change
+                factors, lengths[magnitude], lost = fit_dora(tuned, base, truncation, self.learn)
+            else:
+                factors, lost, _ = factorise(change, truncation, whole)
             job.report.residual(_ERROR, out.name, lost, whole)
             job.report.measure(out.name, {"rank": len(factors.down)})
-            return out.tensors(factors) | ({magnitude: lengths.reshape(writes[magnitude].shape)} if dora else {})
+            return out.tensors(factors) | {key: value.reshape(writes[key].shape) for key, value in lengths.items()}
 
-        return Unit(out.name, refs, writes, compute)
+        return Unit(out.name, [ref for side in sides for ref in side.reads], writes, compute)
 
 
 def _open(job: Job, path: Path, base: Path | None = None) -> tuple[keys.Lora, list[Member]]:
-    lora = keys.parse(job.open(path))
-    return lora, located(job, [lora], open_model(job, base) if base else None)
+    lora = parse_lora(job, job.open(path))
+    return lora, located([lora], open_model(job, base) if base else None)
 
 
 @dataclass
@@ -154,7 +161,9 @@ class LoraResize(Ranking, Saving):
             patch.require_usable()
         if patch.low_bit:
             job.report.note("low-bit, so copied as they are", patch.name)
-        if patch.low_bit or patch.kind == "set" or len(patch.shape) < 2:
+        if patch.reads_weight:
+            job.report.note("OFT or GLoRA, which have no factors to shorten, so copied", patch.name)
+        if patch.low_bit or patch.reads_weight or patch.kind == "set" or len(patch.shape) < 2:
             return output.copied(patch, member.root)
         truncation = self.truncation(patch.shape)
         if patch.kind == "lora":
@@ -164,21 +173,20 @@ class LoraResize(Ranking, Saving):
             return output.copied(patch, member.root)
         out = Output(member.root, patch.shape, self.lora_dtype(patch.factors), patch.bias, patch.grows)
         writes = out.specs(truncation.cap)
-        magnitude, has_alpha = patch.parts.get("dora_scale"), "alpha" in patch.parts
-        if magnitude:
-            writes[out.key("dora_scale")] = magnitude.spec
+        magnitudes, has_alpha = {out.key(role): ref for role, ref in patch.magnitudes.items()}, "alpha" in patch.parts
+        writes |= {key: ref.spec for key, ref in magnitudes.items()}
         if has_alpha:
             writes[out.key("alpha")] = Spec(torch.float32, ())
 
         def compute(tensors: Tensors) -> dict[str, Tensor]:
-            scale = alpha.scale(patch, tensors)
+            scale = alpha.scale(patch, tensors) if has_alpha else 1.0
             factors, lost, whole = factorise(alpha.delta(patch, tensors), truncation)
             job.report.residual(_ERROR, out.name, lost, whole)
             job.report.measure(out.name, {"rank": len(factors.down)})
             results = out.tensors(LowRank(factors.up / (scale or 1), factors.down))
             if has_alpha:
                 results[out.key("alpha")] = torch.tensor(scale * len(factors.down))
-            return results | ({out.key("dora_scale"): tensors[magnitude]} if magnitude else {})
+            return results | {key: tensors[ref] for key, ref in magnitudes.items()}
 
         job.report.count("resized", out.name)
         return [Unit(out.name, list(patch.parts.values()), writes, compute)]
@@ -200,11 +208,11 @@ class LoraNormalize(Saving):
         job.widen_tiny = self.dtype == "auto"
         if orphans := [key for key in lora.ignored if key.endswith(".alpha")]:
             raise ModelUtilsError(f"{lora.source.name} has alphas that belong to no factors: {some(orphans)}")
-        if not any("alpha" in member.patch.parts for member in members):
+        if not any(member.patch.has_alpha for member in members):
             raise ModelUtilsError(f"{lora.source.name} has no alphas, so it is normalised already")
         for member in members:
             patch = member.patch
-            if "alpha" in patch.parts or patch.fault or (self.dtype in DTYPES and not patch.low_bit):
+            if patch.has_alpha or patch.fault or (self.dtype in DTYPES and not patch.low_bit and patch.kind != "oft"):
                 patch.require_usable()
                 job.report.count("normalised", patch.name)
                 yield output.rescaled(patch, member.best_root, self.lora_dtype(patch.factors))

@@ -1,5 +1,6 @@
 """Merging two or three models."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -9,16 +10,19 @@ import torch
 from torch import Tensor
 
 from modelutils.errors import ModelUtilsError
+from modelutils.lora.counterparts import Operand, matched
 from modelutils.lora.keys import is_lora
 from modelutils.maths import cwb, presets
 from modelutils.maths.modes import ALIGNMENTS, MODES, Settings
-from modelutils.maths.sparsify import noise
-from modelutils.pipeline import Job, Unit, copy
+from modelutils.maths.sparsify import Noise
+from modelutils.pipeline import Job, Unit
 from modelutils.storage import lowbit
-from modelutils.storage.source import Ref, Source, Spec, Tensors
+from modelutils.storage.header import Spec
+from modelutils.storage.source import Ref, Source, Tensors
 from modelutils.tools.controls import CustomConfig, Mismatch, Ruled, Saving, Seed, Selector, cwb_config, preset_option
+from modelutils.tools.keeping import Keeper, note_decoded
 from modelutils.tools.lora_merge import LoraMerge
-from modelutils.tools.options import Choice, File, Number
+from modelutils.tools.options import Choice, File, Number, Variant, Variants, using
 from modelutils.tools.tool import MODELS, Tool
 
 _SHORT_NAMES = {name[0]: name for name in ("alpha", "beta", "gamma", "delta", "epsilon", "zeta")} | {
@@ -26,30 +30,29 @@ _SHORT_NAMES = {name[0]: name for name in ("alpha", "beta", "gamma", "delta", "e
     "f": "zeta",
 }
 _TOKEN_EMBEDDINGS = "cond_stage_model.transformer.text_model.embeddings"
-_WRAPPERS = ("model.diffusion_model.", "diffusion_model.")
+_MODE = Variants(
+    "How each tensor is computed.",
+    {
+        name: Variant(mode.description, mode.coefficients | using(*["c"] * (3 in mode.models), *["seed"] * mode.random))
+        for name, mode in MODES.items()
+    }
+    | {
+        "cwb": Variant(
+            "Consensus-weighted blending: weights each row by how well it agrees with the other models' rows.",
+            using("c", "preset", "config"),
+        )
+    },
+)
 
 
-def _coefficient(help: str = "A coefficient; its meaning depends on the mode.", advanced: bool = True) -> Number:
-    return Number(help, -10, 10, advanced=advanced)
-
-
-def matched_keys(sources: Sequence[Source]) -> dict[str, list[Ref | None]]:
-    """Each tensor under the first file's name for it, with every file's copy. Wrapper prefixes do not count."""
-    wrappers = [next((w for w in _WRAPPERS if any(key.startswith(w) for key in s.specs)), "") for s in sources]
-    matched: dict[str, list[Ref | None]] = {}
-    for index, (source, wrapper) in enumerate(zip(sources, wrappers, strict=True)):
-        for key in lowbit.bundles(source):
-            name = key
-            if key not in sources[0].specs and key.startswith(wrapper):
-                name = wrappers[0] + key.removeprefix(wrapper)
-            matched.setdefault(name, [None] * len(sources))[index] = Ref(source, key)
-    return matched
-
-
-def require_overlap(sources: Sequence[Source], matched: dict[str, list[Ref | None]]) -> None:
-    for index, source in enumerate(sources):
-        if not any(refs[0] and refs[index] for refs in matched.values()):
-            raise ModelUtilsError(f"{sources[0].name} and {source.name} have no tensor name in common")
+def _coefficient(name: str, default: str = "") -> Number:
+    """Its help lists what it means in each mode."""
+    modes = defaultdict(list)
+    for mode, variant in _MODE.variants.items():
+        if name in variant.uses:
+            modes[variant.uses[name]].append(mode)
+    meanings = " ".join(f"In {', '.join(names)}: {meaning}." for meaning, names in modes.items())
+    return Number(meanings + default, -10, 10)
 
 
 @dataclass
@@ -63,13 +66,13 @@ class Merge(Ruled, Saving):
     b: Annotated[Path, File("Model B.")]
     c: Annotated[Path | None, File("Model C, for the modes that take three.")] = None
     _: KW_ONLY
-    mode: Annotated[str, Choice("How each tensor is computed.", (*MODES, "cwb"))] = "weighted-sum"
-    alpha: Annotated[float, _coefficient("The main coefficient: B's share in a weighted sum.", False)] = 0.5
-    beta: Annotated[float, _coefficient()] = 0.5
-    gamma: Annotated[float | None, _coefficient("A coefficient. Unset: 0.99 with two models, 0.5 with three.")] = None
-    delta: Annotated[float, _coefficient()] = 2.0
-    epsilon: Annotated[float, _coefficient()] = 0.01
-    zeta: Annotated[float, _coefficient()] = 0.0
+    mode: Annotated[str, _MODE] = "weighted-sum"
+    alpha: Annotated[float, _coefficient("alpha")] = 0.5
+    beta: Annotated[float, _coefficient("beta")] = 0.5
+    gamma: Annotated[float | None, _coefficient("gamma", " Unset: 0.99 with two models, 0.5 with three.")] = None
+    delta: Annotated[float, _coefficient("delta")] = 2.0
+    epsilon: Annotated[float, _coefficient("epsilon")] = 0.01
+    zeta: Annotated[float, _coefficient("zeta")] = 0.0
     preset: Annotated[str, preset_option(presets.DENSE)] = "default"
     config: CustomConfig = ""
     seed: Seed = 0
@@ -90,81 +93,87 @@ class Merge(Ruled, Saving):
             raise ModelUtilsError(f"{self.mode} takes {mode.models[0]} models, not {len(paths)}")
         if mode and (self.preset != "default" or self.config):
             raise ModelUtilsError("a preset or config has no effect without --mode cwb")
-        coefficients = mode.coefficients.split() if mode else []
-        self.note_idle(job, self.mode, set(_SHORT_NAMES.values()) - set(coefficients))
-        if self.mode == "weighted-sum" and not 0 <= self.alpha <= 1:
-            job.report.note("held between 0 and 1; add-difference can go beyond", "alpha")
+        self.note_idle(job, self.mode, _MODE.idle(self.mode))
+        self._note_held(job)
         sources = [job.open(path) for path in paths]
         if any(map(is_lora, sources)):
             yield from self._for_loras(sources).plan(job)
             return
-        matched = matched_keys(sources)
-        require_overlap(sources, matched)
-        selector, rules = Selector(self), self.overrides(coefficients)
-        chosen: list[Ref] = []
-        for name, refs in matched.items():
-            held = [ref for ref in refs if ref]
-            verdict = selector.verdict([name, *(ref.key for ref in held)])
+        selector, rules = Selector(self), self.overrides(list(mode.coefficients) if mode else [])
+        keeper = Keeper(job, sources[0])
+        undecodable: list[Ref] = []
+        for name, row in matched(sources).items():
+            held = [operand for operand in row if operand]
+            verdict = selector.verdict([name, *(ref.key for operand in held for ref in operand.refs)])
             if verdict == "discard":
                 job.report.count("discarded", name)
-            elif refs[0] is None and (mode or verdict == "exclude"):
+            elif row[0] is None and (mode or verdict == "exclude"):
                 job.report.note("left out, because A lacks them", name)
             elif verdict == "exclude":
                 job.report.count("excluded", name)
-                yield from _kept(held[0], name)
+                yield from keeper.keep(held[0], name)
             else:
-                chosen += held
-                yield from rules.settings([name])._units(job, name, refs if refs[0] else [*held])
-        lowbit.refuse_quantised(chosen)
+                undecodable += [ref for operand in held if not operand.decodable for ref in operand.refs]
+                yield from rules.settings([name])._units(job, keeper, name, row if row[0] else [*held])
+        lowbit.refuse_quantised(undecodable)
         selector.finish(job.report)
         rules.finish()
-        gone = job.report.counts.get("discarded", set())
-        job.metadata = lowbit.carry_metadata(sources[0], {key: key for key in sources[0].specs if key not in gone})
+        yield from keeper.finish()
 
-    def _units(self, job: Job, name: str, refs: list[Ref | None]) -> list[Unit]:
-        held = [ref for ref in refs if ref]
+    def _note_held(self, job: Job) -> None:
+        for name in MODES[self.mode].shares if self.mode in MODES else ():
+            if not 0 <= (value := getattr(self, name)) <= 1:
+                beyond = "; add-difference can go beyond" * (self.mode == "weighted-sum")
+                job.report.note(f"held between 0 and 1{beyond}", f"{name} {value:g}")
+
+    def _units(self, job: Job, keeper: Keeper, name: str, row: list[Operand | None]) -> list[Unit]:
+        held = [operand for operand in row if operand]
         first, mode = held[0], MODES.get(self.mode)
-        shape = first.spec.shape
-        if not all(lowbit.is_float(ref.spec) for ref in held) or not first.spec.numel:
-            if any(lowbit.is_low_bit(ref.spec) for ref in held):
+        shape = first.shape
+        if not all(operand.decodable for operand in held):
+            if lowbit.is_low_bit(first.refs[0].spec) and not name.endswith(lowbit.LEGACY_MARKER):
                 job.report.note("low-bit, so copied from A unmerged", name)
-            return _kept(first, name)
+            return keeper.keep(first, name)
         if mode and mode.keeps_token_embeddings and name.startswith(_TOKEN_EMBEDDINGS):
-            return _kept(first, name)
-        for ref in held:
-            if ref.spec.shape != shape and self.shapes == "keep":
+            return keeper.keep(first, name)
+        for other in held:
+            if other.shape != shape and self.shapes == "keep":
                 job.report.note("kept as in A, because the shapes differ", name)
-                return _kept(first, name)
-            if ref.spec.shape != shape and (self.shapes == "error" or len(ref.spec.shape) != len(shape)):
+                return keeper.keep(first, name)
+            if other.shape != shape and (self.shapes == "error" or len(other.shape) != len(shape)):
                 raise ModelUtilsError(
-                    f"{first} has shape {list(shape)} but {ref} has {list(ref.spec.shape)}; if the models do belong "
+                    f"{first} has shape {list(shape)} but {other} has {list(other.shape)}; if the models do belong "
                     "together, choose --shapes keep, pad or interpolate"
                 )
-        if len(held) < len(refs) and self.mismatch == "error":
+        if len(held) < len(row) and self.mismatch == "error":
             raise ModelUtilsError(f"{first} is missing from another input")
-        if len(refs) == 1 or (len(held) < len(refs) and self.mismatch == "skip"):
+        if len(row) == 1 or (len(held) < len(row) and self.mismatch == "skip"):
             job.report.note("copied unmerged, because another input lacks them", name)
-            return _kept(first, name)
-        dtype = self.model_dtype(held)
+            return keeper.keep(first, name)
+        weights = [weight for operand in held for weight in operand.weights]
+        dtype = self.model_dtype(weights)
         config = None if mode else cwb_config(presets.DENSE, self.preset, self.config)
-        gamma = self.gamma if self.gamma is not None else 0.99 if len(refs) == 2 else 0.5
+        gamma = self.gamma if self.gamma is not None else 0.99 if len(row) == 2 else 0.5
 
         def compute(tensors: Tensors) -> dict[str, Tensor]:
             align = ALIGNMENTS.get(self.shapes, ALIGNMENTS["pad"])
-            inputs = [align(tensors[ref], shape) if ref else torch.zeros_like(tensors[first]) for ref in refs]
+            a = first.values(tensors)
+            inputs = [a, *(align(other.values(tensors), shape) if other else torch.zeros_like(a) for other in row[1:])]
             if config:
                 blender = cwb.Blender(config)
                 result = blender.dense(inputs, dtype)
                 job.report.measure(name, blender.figures())
                 return {name: result}
             settings = Settings(
-                self.alpha, self.beta, gamma, self.delta, self.epsilon, self.zeta, noise(self.seed, name), dtype
+                self.alpha, self.beta, gamma, self.delta, self.epsilon, self.zeta, Noise(self.seed, name), dtype
             )
             return {name: MODES[self.mode].function(settings, *inputs)}
 
+        self._note_held(job)
+        note_decoded(job, weights)
         job.report.count("merged", name)
-        extras = _kept(first, name)[1:]
-        return [Unit(name, held, {name: Spec(dtype, shape)}, compute), *extras]
+        reads = [ref for operand in held for ref in operand.reads]
+        return [Unit(name, reads, {name: Spec(dtype, shape)}, compute), *keeper.companions(weights[0])]
 
     def _for_loras(self, sources: Sequence[Source]) -> Tool:
         """Factors cannot be merged entry by entry, but the linear modes and CWB have an equivalent on LoRAs."""
@@ -183,7 +192,3 @@ class Merge(Ruled, Saving):
             strength=strengths[self.mode],
             **{name: getattr(self, name) for name in shared},
         )
-
-
-def _kept(ref: Ref, name: str) -> list[Unit]:
-    return [copy(Ref(ref.source, key), new) for key, new in lowbit.renamed(ref.source, ref.key, name).items()]

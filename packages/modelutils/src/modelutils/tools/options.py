@@ -1,7 +1,7 @@
 """The kinds of option that a tool can declare. Each checks its values, whichever interface they came through."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from modelutils.patterns import lines_of
 class Option:
     help: str
     advanced: bool = field(default=False, kw_only=True)  # a node folds it away
+    since: int = field(default=1, kw_only=True)  # saved workflows list values by place, so later options go last
 
     def check(self, value: Any) -> Any:
         """The value in its proper type. Raises ValueError with what the option takes."""
@@ -46,6 +47,30 @@ class Choice(Option):
 
 
 @dataclass(frozen=True)
+class Variant:
+    description: str
+    uses: Mapping[str, str] = field(default_factory=dict)  # options that not all variants use, and any special meaning
+
+
+@dataclass(frozen=True, init=False)
+class Variants(Choice):
+    """A choice whose values are explained, and decide which other options have an effect."""
+
+    variants: Mapping[str, Variant]
+
+    def __init__(self, help: str, variants: Mapping[str, Variant], advanced: bool = False) -> None:
+        super().__init__(help, tuple(variants), advanced=advanced)
+        object.__setattr__(self, "variants", variants)
+
+    def idle(self, choice: str) -> set[str]:
+        return {name for variant in self.variants.values() for name in variant.uses} - set(self.variants[choice].uses)
+
+
+def using(*names: str) -> dict[str, str]:
+    return dict.fromkeys(names, "")
+
+
+@dataclass(frozen=True)
 class Number(Option):
     low: float
     high: float
@@ -68,9 +93,15 @@ class PerInput(Number):
         return tuple(Number.check(self, item) for item in (value if isinstance(value, list | tuple) else [value]))
 
 
+@dataclass(frozen=True)
 class Lines(Option):
+    narrows: bool = False  # having no entries means everything, which is not what someone who wrote comments meant
+
     def check(self, value: str | Iterable[str]) -> tuple[str, ...]:
-        return tuple(lines_of([value] if isinstance(value, str) else value))
+        texts = [value] if isinstance(value, str) else list(value)
+        if not (lines := lines_of(texts)) and self.narrows and "".join(texts).strip():
+            raise ValueError("empty, or have a pattern that is not a comment")
+        return tuple(lines)
 
 
 @dataclass(frozen=True)

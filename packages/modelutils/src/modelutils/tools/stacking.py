@@ -1,5 +1,6 @@
 """What merging LoRAs and applying them have in common: several inputs, each with its strengths."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +9,16 @@ from typing import Annotated
 from modelutils.errors import ModelUtilsError, some
 from modelutils.lora import keys
 from modelutils.lora.layout import Layout
-from modelutils.lora.targets import Member, locate
+from modelutils.lora.targets import Member, locate, require_one_family
 from modelutils.patterns import parse_settings
 from modelutils.pipeline import Job
+from modelutils.storage.source import Source
 from modelutils.tools.controls import Ruled, Rules, Saving
 from modelutils.tools.options import Number, PerInput
 from modelutils.tools.tool import checked
 
 _STRENGTH = Number("", -100, 100)
+_ENDS = re.compile(r"img_in|x_embedder|conv_(in|out)|input_blocks_0_0|patch_embed|final_layer_linear|head_head|out_2")
 
 
 def open_model(job: Job, path: Path) -> Layout:
@@ -25,7 +28,28 @@ def open_model(job: Job, path: Path) -> Layout:
     return Layout(source)
 
 
-def located(job: Job, loras: Sequence[keys.Lora], layout: Layout | None) -> list[Member]:
+def parse_lora(job: Job, source: Source) -> keys.Lora:
+    """Also tells where ComfyUI would read the file otherwise than its trainer meant."""
+    lora = keys.parse(source)
+    scaled = [patch for patch in lora.patches if patch.stated_scale != 1]
+    if shares := sorted({f"{1 / patch.stated_scale:.3g}" if patch.stated_scale else "inf" for patch in scaled}):
+        job.report.note(
+            f"scaled by the alpha in the settings of {source.name}. ComfyUI ignores that alpha, so it applies the "
+            f"input at {some(shares)} times the trained strength",
+            *(patch.name for patch in scaled),
+        )
+    job.report.note(
+        f"read as a DoRA, as PEFT does. ComfyUI ignores the magnitudes in {source.name}, and applies only its factors",
+        *(patch.name for patch in lora.patches if "magnitude" in patch.parts),
+    )
+    alpha, rank = (source.metadata.get(f"ss_network_{name}", "").removesuffix(".0") for name in ("alpha", "dim"))
+    if alpha.replace(".", "").isdigit() and alpha != rank and not any(patch.has_alpha for patch in lora.patches):
+        # kohya's scripts always write alpha tensors, so a converter has removed them, and will have folded them in.
+        job.report.note(f"not applied, here or in ComfyUI, as {source.name} has no alpha tensors", "ss_network_alpha")
+    return lora
+
+
+def located(loras: Sequence[keys.Lora], layout: Layout | None) -> list[Member]:
     """The patches of all inputs. Each input must have something to do with the model, if there is one."""
     members = locate(loras, layout)
     for number, lora in enumerate(loras):
@@ -45,10 +69,23 @@ class Stacking(Ruled, Saving):
     ] = ()
 
     def stack(self, job: Job, paths: Sequence[Path], layout: Layout | None) -> tuple[list[Member], "Strengths"]:
-        loras = [keys.parse(job.open(path)) for path in paths]
+        loras = [parse_lora(job, job.open(path)) for path in paths]
         for lora in loras:
             job.report.note(f"left out of {lora.source.name}, as ComfyUI ignores them too", *lora.ignored)
-        return located(job, loras, layout), Strengths(self, len(paths))
+        if layout is None:
+            require_one_family(loras)
+        members = located(loras, layout)
+        return _without_misfits(job, members, layout) if layout else members, Strengths(self, len(paths))
+
+
+def _without_misfits(job: Job, members: list[Member], layout: Layout) -> list[Member]:
+    """A model for inpainting or control has wider ends than its base. ComfyUI skips them and patches the rest."""
+    usable = [(member, member.parameter.shape) for member in members if member.parameter and not member.patch.fault]
+    fitting = {member.input for member, shape in usable if member.fits(shape) and not _ENDS.match(member.target[1])}
+    misfits = [m for m, shape in usable if m.input in fitting and _ENDS.match(m.target[1]) and not m.fits(shape)]
+    what = f"left out, as ComfyUI would, because {layout.source.name} has other input or output channels"
+    job.report.note(what, *(member.patch.name for member in misfits))
+    return [member for member in members if not any(member is misfit for misfit in misfits)]
 
 
 class Strengths:

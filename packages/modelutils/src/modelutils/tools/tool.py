@@ -1,13 +1,14 @@
 """What a tool is: a dataclass of options with a `plan`. Its command and its nodes are made from that declaration."""
 
 import dataclasses
+import hashlib
 import inspect
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, get_args, get_type_hints
 
@@ -15,13 +16,16 @@ from modelutils import pipeline
 from modelutils.errors import ModelUtilsError, some
 from modelutils.pipeline import Job, Progress, Unit
 from modelutils.report import Report
-from modelutils.storage.writer import Writer, check_destination, header_size, replacing
-from modelutils.tools.options import Option
+from modelutils.storage.source import PROVENANCE, files_of, version
+from modelutils.storage.writer import Sink, check_destination, destination, replacing
+from modelutils.tools.options import File, Option
 
 FilePath = Path | str
 MODELS = ("checkpoints", "diffusion_models", "text_encoders")
 CATEGORIES = (*MODELS, "loras", "embeddings")
-_STALE = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")  # they describe the input's bytes
+RECIPE = "modelutils.recipe"
+_STALE = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256", RECIPE)  # they describe the input
+_MODEL_SUFFIXES = (".safetensors", ".sft", ".gguf")
 
 
 class Declared(NamedTuple):
@@ -31,6 +35,7 @@ class Declared(NamedTuple):
     positional: bool
 
 
+@cache
 def declared(tool: type) -> list[Declared]:
     """The options of a tool: its own first, then those it inherits."""
     hints = get_type_hints(tool, include_extras=True)
@@ -59,6 +64,23 @@ class Tool:
             if (value := getattr(self, name)) is not None or default is not None:
                 setattr(self, name, checked(name, option, value))
 
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        """What the name of the model that it writes may end in."""
+        return ".safetensors", ".sft"
+
+    @property
+    def inputs(self) -> list[Path]:
+        """Every file that it reads."""
+        values = [getattr(self, entry.name) for entry in declared(type(self)) if isinstance(entry.option, File)]
+        paths = [path for value in values if value for path in (value if isinstance(value, tuple) else [value])]
+        return [file for path in paths for file in dict.fromkeys([*[path] * path.is_file(), *files_of(path)])]
+
+    def recipe(self) -> str:
+        """A digest of the options and of the inputs' sizes and dates. While it holds, so does the result."""
+        ingredients = [self._provenance_text(), *map(version, self.inputs)]
+        return hashlib.sha256(json.dumps(ingredients).encode()).hexdigest()
+
     def plan(self, job: Job) -> Iterable[Unit]:
         """Opens the inputs through `job`, and raises for all that their headers show to be wrong."""
         raise NotImplementedError
@@ -71,17 +93,21 @@ class Tool:
         dry_run: bool = False,
         device: str = "cpu",
         progress: Progress = lambda done, total: None,
+        recipe: str = "",
     ) -> Report:
-        """Does the job. If it fails or is interrupted, whatever was at `output` is still there, whole."""
+        """Does the job. If it fails or is interrupted, whatever was at `output` is still there, whole.
+
+        A `recipe` is recorded in the output's metadata.
+        """
         if output is None and not (self.analysis or dry_run):
             raise ModelUtilsError("name the file to write (-o FILE)")
-        path = None if output is None else Path(output)
+        path = None if output is None else destination(Path(output))
         try:
             with closing(Job()) as job:
-                units = list(self.plan(job))
+                units = pipeline.in_order(self.plan(job))
                 size = sum(unit.write_bytes for unit in units)
                 if path:
-                    self._check_output(job, path, overwrite, size)
+                    self._check_output(path, overwrite, size)
                 if not self.analysis:
                     _check_names(units)
                 if dry_run:
@@ -93,34 +119,45 @@ class Tool:
                 if self.analysis or path is None:
                     run(None)
                     job.conclude()
-                    _save_document(job.report, path, overwrite)
+                    if path:
+                        _save_document(job.report, path, overwrite)
+                        job.report.headline = f"Wrote {output}."
                 else:
-                    self._save_model(job, units, run, path, overwrite)
+                    count = self._save_model(job, units, run, path, overwrite, {RECIPE: recipe} if recipe else {})
+                    job.report.headline = f"Wrote {output}: {count} tensors, {path.stat().st_size / 1e6:.1f} MB."
                 return job.report
         except OSError as error:
             raise ModelUtilsError(f"{error.filename or path}: {error.strerror or error}") from error
 
-    def _check_output(self, job: Job, path: Path, overwrite: bool, size: int) -> None:
-        if path.exists() and any(path.samefile(source.path) for source in job.sources):
+    def _check_output(self, path: Path, overwrite: bool, size: int) -> None:
+        if path.exists() and any(map(path.samefile, self.inputs)):
             raise ModelUtilsError(f"{path} is one of the inputs; write to another file")
-        if self.analysis == (path.suffix.lower() in (".safetensors", ".sft")):
-            ending = "a report is text: name it .md or .csv" if self.analysis else "its name must end in .safetensors"
-            raise ModelUtilsError(f"cannot write {path}: {ending}")
+        if self.analysis and path.suffix.lower() in _MODEL_SUFFIXES:
+            raise ModelUtilsError(f"cannot write {path}: a report is text: name it .md or .csv")
+        if not self.analysis and path.suffix.lower() not in self.suffixes:
+            raise ModelUtilsError(f"cannot write {path}: its name must end in {self.suffixes[0]}")
         check_destination(path, overwrite, size)
 
     def _save_model(
-        self, job: Job, units: list[Unit], run: Callable[[Writer], int], path: Path, overwrite: bool
-    ) -> None:
+        self,
+        job: Job,
+        units: list[Unit],
+        run: Callable[[Sink], int],
+        path: Path,
+        overwrite: bool,
+        extra: dict[str, str],
+    ) -> int:
         inherited = job.sources[0].metadata if job.metadata is None else job.metadata
         metadata = {name: value for name, value in inherited.items() if name not in _STALE}
-        metadata["modelutils"] = json.dumps(
-            {"tool": self.command, **dict(self._provenance())}, default=lambda p: p.name
-        )
-        room = header_size({name: spec for unit in units for name, spec in unit.writes.items()}, metadata)
-        with replacing(path, overwrite) as temporary, Writer(temporary, metadata, room) as writer:
-            if not (count := run(writer)):
+        metadata |= {PROVENANCE: self._provenance_text(), **extra}
+        specs = {name: spec for unit in units for name, spec in unit.writes.items()}
+        with replacing(path, overwrite) as temporary, job.container(temporary, metadata, specs) as sink:
+            if not (count := run(sink)):
                 raise ModelUtilsError("nothing to write: no layer that was chosen differs between the inputs")
-        job.report.headline = f"Wrote {path}: {count} tensors, {path.stat().st_size / 1e6:.1f} MB."
+        return count
+
+    def _provenance_text(self) -> str:
+        return json.dumps({"tool": self.command, **dict(self._provenance())}, default=lambda path: path.name)
 
     def note_idle(self, job: Job, how: str, names: Iterable[str]) -> None:
         """Tells which of these options were set, in vain. A node keeps their values when its mode is changed."""
@@ -141,8 +178,6 @@ def _check_names(units: list[Unit]) -> None:
         raise ModelUtilsError(f"two tensors would get one name: {some(clashes)}")
 
 
-def _save_document(report: Report, path: Path | None, overwrite: bool) -> None:
-    if path:
-        with replacing(path, overwrite) as temporary:
-            temporary.write_text(report.csv if path.suffix.lower() == ".csv" else f"{report}\n", "utf-8", newline="")
-        report.headline = f"Wrote {path}."
+def _save_document(report: Report, path: Path, overwrite: bool) -> None:
+    with replacing(path, overwrite) as temporary:
+        temporary.write_text(report.csv if path.suffix.lower() == ".csv" else report.markdown(), "utf-8", newline="")
