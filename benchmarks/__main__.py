@@ -55,7 +55,7 @@ def parse_options() -> argparse.Namespace:
         "--folder",
         type=Path,
         default=Path(tempfile.gettempdir(), "comfyui-vulkan-benchmarks"),
-        help="keeps references, and checkpoints for stable-diffusion.cpp (33 GB for all), between runs",
+        help="keeps references, and checkpoints for stable-diffusion.cpp (40 GB for all), between runs",
     )
     options = parser.parse_args()
     try:
@@ -123,12 +123,12 @@ def main() -> int:
     jobs = {side: [each for each, sides in options.workloads.items() if side in sides] for side in SIDES}
     for side in results.PEERS.values():  # sorted, so that the peer loads each checkpoint once
         jobs[side] = sorted((each for each in jobs[side] if each.has_peer), key=lambda e: (e.architecture, e.weights))
-    needed = {each.architecture for side in results.PEERS.values() for each in jobs[side]}
-    missing = [name for name in sorted(needed) if not (folder / f"{name}.safetensors").exists()]
+    needed = {each.peer_file(side) for side in results.PEERS.values() for each in jobs[side]}
+    missing = [name for name in sorted(needed) if not (folder / name).exists()]
 
     found: dict[str, dict[str, Record]] = {}
     with ExitStack() as stack:
-        writing = ["testbed.seeded", str(folder), *missing, *["--tiny"] * options.tiny]
+        writing = ["benchmarks.peer_files", str(folder), *missing]
         writer = start(stack, writing, {"OMP_NUM_THREADS": "2"}) if missing else None
         signals = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes = {

@@ -12,8 +12,6 @@ from benchmarks.protocol import Job, Record
 from benchmarks.workloads import Workload
 
 BACKEND = os.environ.get("SDCPP_BACKEND", "Vulkan0")
-# Against a low-bit workload it gets its own fastest format, whichever ours is.
-FASTEST_TYPES = {"sdcpp": "f16", "sdcpp-portable": os.environ.get("SDCPP_TYPE", "q4_0")}
 
 
 class Peer:
@@ -29,7 +27,7 @@ class Peer:
         self.library.set_log_callback(self._hear)
         self.library.set_progress_callback(self._step)
         self.context: Any = None
-        self.loaded: tuple[str, str] | None = None
+        self.loaded: str | None = None
         self.records: dict[tuple[Workload, str], Record] = {}
         self.messages: list[tuple[float, str]] = []
         self.steps: list[tuple[float, int, float]] = []
@@ -51,18 +49,16 @@ class Peer:
             self.context.close()
         self.context = self.loaded = None
 
-    def _load(self, architecture: str, weight_type: str, job: Job) -> None:
+    def _load(self, file: str, job: Job) -> None:
         self.close()
-        settings = self.library.SDContextParams(model_path=str(Path(job.folder, f"{architecture}.safetensors")))
+        settings = self.library.SDContextParams(model_path=str(Path(job.folder, file)))
         settings.backend = settings.params_backend = BACKEND
         settings.auto_fit = False  # which would move a model to the CPU without a word
         # Its fastest flags. Without matrix cores, SDXL's convolutions are faster as im2col.
         settings.flash_attn = settings.diffusion_flash_attn = settings.vae_conv_direct = True
-        settings.diffusion_conv_direct = (architecture, job.side) != ("sdxl", "sdcpp-portable")
-        if weight_type != "f16":
-            settings.tensor_type_rules = rf"^model\.diffusion_model\.={weight_type}"
+        settings.diffusion_conv_direct = (Path(file).stem, job.side) != ("sdxl", "sdcpp-portable")
         self.context = self.library.SDContext(settings)
-        self.loaded = architecture, weight_type
+        self.loaded = file
 
     def _generate(self, workload: Workload, steps: int) -> None:
         self.messages.clear()
@@ -95,22 +91,19 @@ class Peer:
 
     def time_one(self, workload: Workload, job: Job) -> Record:
         """Workloads that differ only in what it has no counterpart for are timed once."""
-        case = (
-            dataclasses.replace(workload, weights="", sage=False),
-            FASTEST_TYPES[job.side] if workload.weights else "f16",
-        )
+        case = dataclasses.replace(workload, weights="", sage=False), workload.peer_file(job.side)
         if case not in self.records:
             self.records[case] = self._time(*case, job)
         return dataclasses.replace(self.records[case], workload=workload.label)
 
-    def _time(self, workload: Workload, weight_type: str, job: Job) -> Record:
-        if self.loaded != (workload.architecture, weight_type):
-            self._load(workload.architecture, weight_type, job)
+    def _time(self, workload: Workload, file: str, job: Job) -> Record:
+        if self.loaded != file:
+            self._load(file, job)
         first, _ = self._times(workload, 2)
         protocol.warm_up(lambda steps: self._times(workload, steps))
         _, *times = self._times(workload, 1 + workload.steps)
         device = f"{dict(self.library.list_devices())[BACKEND]}, stable-diffusion.cpp {self.library.version()}"
-        return Record(workload.label, times=times, first=first, device=device, dtype=weight_type)
+        return Record(workload.label, times=times, first=first, device=device, dtype="float16")
 
 
 def main() -> None:

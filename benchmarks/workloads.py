@@ -46,6 +46,10 @@ class Workload:
         known = self.architecture in ("sd15", "sdxl", "flux") and self.task in ("sample", "decode")
         return known and self.batch == 1 and not (self.tiny or self.controlnet or self.loras)
 
+    def peer_file(self, side: str) -> str:
+        """Against low-bit weights the peer gets its own fastest format, whichever ours is: fp16 on matrix cores."""
+        return f"{self.architecture}.{'gguf' if self.weights and side == 'sdcpp-portable' else 'safetensors'}"
+
     def output(self, folder: Path, side: str) -> Path:
         """Where a side's result is kept. A reference's also serves later runs."""
         return folder / f"{side} {self.label} {self.steps} steps.npy"
