@@ -1,6 +1,6 @@
 """Real architectures, as ComfyUI configures them, at full size and shrunk for tests."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -13,6 +13,7 @@ class Architecture:
     tiny: dict[str, Any]
     text_width: int
     pooled_width: int = 768
+    tiny_text_width: int | None = None
 
 
 _UNET = {
@@ -45,6 +46,9 @@ _FLUX = {
     "txt_ids_dims": [],
 }
 _TINY_FLUX = {"hidden_size": 256, "num_heads": 2, "depth": 1, "depth_single_blocks": 1}
+_WAN = {"image_model": "wan2.1", "model_type": "t2v", "in_dim": 16, "out_dim": 16}
+_WAN_14B = _WAN | {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40}
+_TINY_WAN = {"dim": 256, "ffn_dim": 512, "num_heads": 2, "num_layers": 1}
 
 ARCHITECTURES = {
     "sd15": Architecture(
@@ -126,20 +130,21 @@ ARCHITECTURES = {
         {"image_model": "krea2", "features": 6144, "layers": 28, "heads": 48, "kvheads": 12},
         tiny={"features": 256, "layers": 1, "heads": 2, "kvheads": 1, "txtdim": 256, "txtheads": 2, "txtkvheads": 2},
         text_width=12 * 2560,
+        tiny_text_width=12 * 256,
     ),
     "wan": Architecture(
         "WAN21_T2V",
-        {
-            "image_model": "wan2.1",
-            "model_type": "t2v",
-            "in_dim": 16,
-            "out_dim": 16,
-            "dim": 1536,
-            "ffn_dim": 8960,
-            "num_heads": 12,
-            "num_layers": 30,
-        },
-        tiny={"dim": 256, "ffn_dim": 512, "num_heads": 2, "num_layers": 1},
+        _WAN | {"dim": 1536, "ffn_dim": 8960, "num_heads": 12, "num_layers": 30},
+        tiny=_TINY_WAN,
+        text_width=4096,
+    ),
+    "wan-14b": Architecture("WAN21_T2V", _WAN_14B, tiny=_TINY_WAN, text_width=4096),
+    # One of the two experts of Wan 2.2's 14B image-to-video, which ComfyUI runs as a Wan 2.1 with more inputs.
+    "wan22-i2v": Architecture("WAN21_T2V", _WAN_14B | {"in_dim": 36}, tiny=_TINY_WAN, text_width=4096),
+    "wan22-5b": Architecture(
+        "WAN22_T2V",
+        _WAN | {"in_dim": 48, "out_dim": 48, "dim": 3072, "ffn_dim": 14336, "num_heads": 24, "num_layers": 30},
+        tiny=_TINY_WAN,
         text_width=4096,
     ),
     "flux2": Architecture(
@@ -229,8 +234,64 @@ ARCHITECTURES = {
         tiny={"num_layers": 1, "num_attention_heads": 4, "cross_attention_dim": 256},
         text_width=4096,
     ),
+    "ltx2": Architecture(
+        "LTXAV",
+        {
+            "image_model": "ltxav",
+            "num_layers": 48,
+            "rope_type": "split",
+            "frequencies_precision": "float64",
+            "use_middle_indices_grid": True,
+            "causal_temporal_positioning": True,
+        },
+        tiny={
+            "num_layers": 1,
+            "num_attention_heads": 2,
+            "cross_attention_dim": 256,
+            "audio_num_attention_heads": 2,
+            "audio_cross_attention_dim": 128,
+            "caption_channels": 256,
+            "connector_num_attention_heads": 2,
+            "connector_num_layers": 1,
+        },
+        text_width=2 * 3840,
+        tiny_text_width=2 * 256,
+    ),
+    "h3": Architecture(
+        "MiniMaxH3",
+        {"image_model": "minimax_h3", "num_layers": 50, "hidden_size": 5376},
+        tiny={
+            "num_layers": 1,
+            "token_refiner_num_layers": 1,
+            "hidden_size": 256,
+            "num_attention_heads": 2,
+            "ffn_hidden_size": 512,
+            "time_embed_hidden_size": 128,
+            "time_embed_dim": 64,
+            "text_dim": 512,
+        },
+        text_width=5120,
+        tiny_text_width=512,
+    ),
+    "ace15": Architecture(
+        "ACEStep15",
+        {"audio_model": "ace1.5"},
+        tiny={
+            **{f"{part}hidden_size": 256 for part in ("", "encoder_")},
+            **{f"{part}intermediate_size": 256 for part in ("", "encoder_")},
+            **{f"{part}num_heads": 2 for part in ("", "encoder_")},
+            **{f"num_{part}_layers": 1 for part in ("lyric", "timbre", "tokenizer")},
+            "num_dit_layers": 2,  # one with a sliding window, and one without
+            "num_kv_heads": 1,
+            "sliding_window": 8,
+            "fsq_dim": 256,
+        },
+        text_width=1024,
+    ),
+    "hunyuan3d": Architecture(
+        "Hunyuan3Dv2_1",
+        {"image_model": "hunyuan3d2_1", "hidden_size": 2048, "depth": 21, "guidance_cond_proj_dim": None},
+        tiny={"hidden_size": 128, "num_heads": 2, "depth": 3, "num_moe_layers": 1, "num_experts": 4},
+        text_width=1024,
+    ),
 }
-ARCHITECTURES["wan-14b"] = replace(
-    ARCHITECTURES["wan"],
-    config=ARCHITECTURES["wan"].config | {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40},
-)

@@ -82,26 +82,47 @@ def diffusion_model(architecture: str, tiny: bool = False) -> Any:
     config.set_inference_dtype(dtype, management.unet_manual_cast(dtype, device, supported))
     model = config.get_model({})
     fill(model.diffusion_model)
+    if architecture == "h3":  # a buffer that its files bring
+        frequencies = model.diffusion_model.rope.inv_freq
+        frequencies.copy_(torch.logspace(0, -4, len(frequencies)))
     return comfy.model_patcher.ModelPatcher(model, device, management.unet_offload_device())
 
 
 def conditioning(architecture: str, tokens: int, tiny: bool = False, seed: int = 0) -> list[list[Any]]:
     """What a text encoder would have returned."""
     description = ARCHITECTURES[architecture]
-    width = description.text_width
-    if tiny and "txtdim" in description.tiny:
-        width = 12 * description.tiny["txtdim"]
+    width = (tiny and description.tiny_text_width) or description.text_width
     generator = torch.Generator().manual_seed(seed)
     pooled = {"pooled_output": torch.randn(1, description.pooled_width, generator=generator)}
     return [[torch.randn(1, tokens, width, generator=generator), pooled if architecture != "zimage" else {}]]
 
 
+def empty_latent(architecture: str, width: int, height: int, frames: int = 1, batch: int = 1) -> Any:
+    """As the model's own node makes it. For a video with sound, it is a nested tensor of both."""
+    from comfy.nested_tensor import NestedTensor
+
+    if architecture == "h3":
+        from comfy_extras.nodes_minimax_h3 import EmptyMiniMaxH3LatentAV
+
+        return EmptyMiniMaxH3LatentAV.execute(width, height, frames).args[0]["samples"]
+    form = _model_config(architecture, tiny=True).latent_format
+    space, time = form.spacial_downscale_ratio, form.temporal_downscale_ratio
+    length = [(frames - 1) // time + 1] if form.latent_dimensions == 3 else []
+    latent = torch.zeros(batch, form.latent_channels, *length, height // space, width // space)
+    return NestedTensor((latent, torch.zeros(batch, 8, frames, 16))) if architecture == "ltx2" else latent
+
+
 def vae_weights(architecture: str, tiny: bool = False) -> Weights:
     """The state dict of the VAE that goes with an architecture."""
+    from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
+    from comfy.ldm.minimax.vae import MiniMaxH3VideoVAE
     from comfy.ldm.models.autoencoder import AutoencoderKL
     from comfy.ldm.wan.vae import WanVAE
 
-    if architecture in ("wan", "krea2"):
+    if architecture in ("h3", "ltx2"):  # always at full size, and for LTX the last layout that ComfyUI has built in
+        made = weights((MiniMaxH3VideoVAE() if architecture == "h3" else VideoVAE(2)).state_dict(), torch.float16)
+        return made | {name: made[name] + 1 for name in made if "std" in name}
+    if architecture in ("wan", "wan22-i2v", "krea2"):
         network = WanVAE(dim=16 if tiny else 96, z_dim=16, temperal_downsample=[False, True, True])
         return weights(network.state_dict(), torch.float16)
     channels = ARCHITECTURES[architecture].config["in_channels"]

@@ -64,8 +64,10 @@ def _sample(model, latent, prompts, sampler="euler", steps=2, cfg=2.0, **options
     watched = model.clone()
     watched.set_model_sampler_post_cfg_function(watch)
     settings = (steps, cfg, sampler, "simple", *prompts, latent)
-    result = comfy.sample.sample(watched, noise(*latent.shape, seed=2), *settings, seed=3, disable_pbar=True, **options)
-    return [result, changes[-1]]
+    result = comfy.sample.sample(
+        watched, comfy.sample.prepare_noise(latent, 2), *settings, seed=3, disable_pbar=True, **options
+    )
+    return [*(result.unbind() if result.is_nested else [result]), changes[-1]]
 
 
 def text_to_image(architecture, steps=2):

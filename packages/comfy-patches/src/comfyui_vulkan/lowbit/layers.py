@@ -26,7 +26,7 @@ def linear(layer: Any, source: Tensor, bias: Tensor | None) -> Tensor | None:
     stored = layer.weight
     if not is_ours(source) or not (sections := packed_sections(stored)):
         return None
-    if torch.is_grad_enabled() and (source.requires_grad or stored.requires_grad):
+    if torch.is_grad_enabled() and (stored.requires_grad or (source.requires_grad and layer.weight_function)):
         return None
     functions, device = layer.weight_function, source.device
     factors = side_product.factors(functions, stored, source.dtype) if functions else ()
