@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map
 
 import vk_runtime
@@ -20,7 +21,9 @@ from runtime.checks import on_device, seeded
 from vk_runtime.backend import registry
 
 with torch.backends.__allow_nonbracketed_mutation():  # else the import freezes torch.backends for all other tests
+    from torch.testing._internal.common_dtype import floating_types
     from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -47,10 +50,11 @@ REDUNDANT = re.compile(
     r"mvlgamma|nn\.functional\.(linear_cross|multi_head|conv_transpose[13]d)"
 )
 DIFFERENTIATED = re.compile(
-    r"sigmoid|tanh|softmax|log_softmax|native_batch_norm|unfold|nn\.functional\.("
+    r"gradient of .*|sigmoid|tanh|softmax|log_softmax|native_batch_norm|unfold|nn\.functional\.("
     r"conv.*|(layer|group|rms)_norm|interpolate|pad|(adaptive_)?avg_pool[23]d|max_pool2d|embedding|scaled_dot.*|"
     r"(mse|l1|huber|smooth_l1|nll)_loss|binary_cross_entropy|.*elu|silu|mish|glu|softplus|hard(tanh|sigmoid|swish)|logsigmoid)"
 )
+ONE_GRADIENT = {"native_batch_norm", "nn.functional.nll_loss", "nn.functional.binary_cross_entropy"}
 DECLINED = [
     r"complex",
     r"(softmax|grid_sampler_.d|convolution|norm|attention|linear|_fft_.2.|scatter_add_): no .* torch\.float64",
@@ -58,6 +62,49 @@ DECLINED = [
     r"round_?\.decimals|conj_physical_:|kthvalue: invalid|unique_consecutive: not a run",
 ]
 """By a pattern for what the statistics count: calls that the kernels leave to the CPU."""
+
+
+def besides(name, function, *shape):
+    """An operator that PyTorch's samples lack, or that too few of them reach."""
+
+    def samples(op, device, dtype, requires_grad, **_):
+        yield SampleInput(seeded(*shape, dtype=dtype))
+
+    return OpInfo(name, op=function, dtypes=floating_types(), sample_inputs_func=samples, inplace_variant=None)
+
+
+def shifts(x):
+    x = (x * 99).int()
+    return x << 2, x >> 1, x.clone().__ilshift__(1), x.clone().__irshift__(2)
+
+
+def resized(x):
+    return sum(functional.interpolate(x, (3, 9), mode=mode, antialias=True) for mode in ("bilinear", "bicubic"))
+
+
+def reflected(x):
+    return functional.pad(functional.pad(x, (1, 2, 0, 1), "reflect"), (1, 0, 2, 1, 1, 1), "reflect")
+
+
+def rebound(x):
+    if not x.is_cpu:
+        torch.ops.aten.record_stream(x, torch.Stream())
+    return x.clone().set_(), torch.randperm(5, device=x.device)
+
+
+OPERATORS += [
+    besides("shifts", shifts, 7),
+    besides("rebound", rebound, 3),
+    besides("fold", lambda x: functional.fold(x, (4, 5), 2), 8, 12),
+    besides("unique values", lambda x: x.round().unique(return_inverse=True, return_counts=True), 20),
+    besides("weight_norm", lambda x: torch._weight_norm(x, x[:, :1].abs(), 0), 3, 4),
+    besides(
+        "old convolution", lambda x: torch._convolution(x, x, None, [1], [1], [1], False, [0], 1, *[False] * 4), 2, 2, 3
+    ),
+    besides("gradient of antialiasing", resized, 1, 2, 7, 5),
+    besides("gradient of nearest-exact", lambda x: functional.interpolate(x, 8, mode="nearest-exact"), 1, 2, 5),
+    besides("gradient of reflection", reflected, 2, 3, 4, 4),
+]
 
 
 def is_dense(value):
@@ -136,12 +183,12 @@ def compare(op, function, sample, dtype, least):
                 raise mismatch from None
 
 
-def with_gradients(function):
-    """Returns the gradients of its floating-point arguments, for a seeded one of its first result."""
+def with_gradients(function, most=None):
+    """Returns the gradients of its first `most` floating-point arguments, for a seeded one of its first result."""
 
     def differentiated(*args, **kwargs):
         leaves = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        inputs = [each for each in leaves if each.is_floating_point() and each.numel()]
+        inputs = [each for each in leaves if each.is_floating_point() and each.numel()][:most]
         for each in inputs:
             each.requires_grad_()
         result = tree_leaves(function(*args, **kwargs))[0]
@@ -190,7 +237,8 @@ def noting_operators():
 
     sys.setprofile(note)
     try:
-        yield names
+        with torch.autograd.set_multithreading_enabled(False):
+            yield names
     finally:
         sys.setprofile(None)
 
@@ -209,8 +257,8 @@ def test_samples(op, dtype):
         if on_cuda or not all(map(is_dense, tree_leaves((sample.input, sample.args, sample.kwargs)))):
             continue
         forms = {"out of place": op.op, "in place": None if sample.broadcasts_input else op.inplace_variant}
-        if dtype == torch.float32 and DIFFERENTIATED.fullmatch(op.name):
-            forms["gradients"] = with_gradients(op.op)
+        if dtype == torch.float32 and DIFFERENTIATED.fullmatch(op.name) and not sample.kwargs.get("sparse"):
+            forms["gradients"] = with_gradients(op.op, 1 if op.name in ONE_GRADIENT else None)
         for form, function in [pair for pair in forms.items() if pair[1]]:
             vk_runtime.statistics.take()
             try:
@@ -233,7 +281,8 @@ def test_the_samples_reach_every_operator_that_has_a_kernel():
     for case in cases() if not EVERYTHING else ():
         if (case.values[0].full_name, case.values[1]) not in _finished:  # it was deselected, or went to another process
             test_samples(*case.values)
-    assert EVERYTHING or sorted(set(map(family, registry.OPERATORS)) - _reached) == []
+    missed = sorted(set(map(family, registry.OPERATORS)) - _reached)
+    assert EVERYTHING or not missed, " ".join(missed)
 
 
 def test_a_small_answer_is_not_taken_for_zero():
