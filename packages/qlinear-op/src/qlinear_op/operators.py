@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vk_runtime.extension import Operator, Unsupported, below_autograd, on_cpu, planned
 
-from . import reference
+from . import autograd, reference
 from .formats import FORMATS, Packed
 from .kernels import planners
 
@@ -42,7 +42,7 @@ def _needs_gradient(*values: Tensor | None) -> bool:
 
 def _differentiable(*args: Any) -> Tensor:
     if _needs_gradient(*args[:4]):
-        return reference.linear(*args)
+        return autograd.Linear.apply(*args)
     return below_autograd(_LINEAR, *args)
 
 
