@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import qlinear_op
 import vk_runtime
 from runtime.checks import seeded
 from vk_runtime.backend import devices
@@ -71,3 +72,18 @@ begun.wait()
     environment = os.environ | {"VKRT_TIER": "portable"}
     ended = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, timeout=300)
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+def test_an_input_whose_quantisation_was_dropped_is_quantised_again(open_device, monkeypatch):
+    open_device(VKRT_INT8="always")
+    x, weight = seeded(256, 256).half().to("vk"), seeded(256, 256, seed=1).half().to("vk")
+    packed, busy = qlinear_op.Packed(weight, "plain", 256, 256), torch.ones(1 << 14).to("vk")
+    expected = qlinear_op.linear(x.clone(), packed).cpu()
+    (x * 0).sum().item()
+    with monkeypatch.context() as patch, vk_runtime.interruptible(cancel), pytest.raises(Cancelled):
+        patch.setattr(devices.gpu().device.commands, "seconds_per_cost", 1.0)
+        busy.add_(1)
+        qlinear_op.linear(x, packed).cpu()
+    vk_runtime.statistics.take()
+    assert qlinear_op.linear(x, packed).cpu().equal(expected)
+    assert any("int8" in kind for kind in vk_runtime.statistics.take()["gpu"])

@@ -22,7 +22,7 @@ class Linear(torch.autograd.Function):
         return below_autograd(torch.ops.qlinear.linear.default, source, bias, down, up, *weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         source, down, up = (each if each is None else each.to(grad.dtype) for each in ctx.saved_tensors)
         wanted, rows = ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
         of_source = of_down = of_up = None

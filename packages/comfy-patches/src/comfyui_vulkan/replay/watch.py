@@ -21,7 +21,8 @@ class Watch:
 
     def __init__(self, trust: Trust, mutators: Mapping[CodeType, Callable[[FrameType], bool]], root: FrameType) -> None:
         """`mutators` are trusted functions that change models, each with a test of whether a call really does."""
-        self._trust, self._root = trust, root
+        self._trust = trust
+        self._root = id(root)  # an idle thread may hold the watch for long, which must not keep the frame's models
         self._mutators = {id(code): test for code, test in mutators.items()}
         self._mutator_files = {code.co_filename for code in mutators}
         self._harmless_files: set[str] = set()
@@ -33,7 +34,7 @@ class Watch:
     def waiting_stranger(self) -> str | None:
         """Looks for code that can go on without being called, as a custom sampler's loop or a pack's thread does."""
         for thread, frame in sys._current_frames().items():
-            while frame is not None and frame is not self._root:
+            while frame is not None and id(frame) != self._root:
                 if stranger := self._stranger(frame, thread):
                     return f"{stranger} runs between its steps"
                 frame = frame.f_back  # type: ignore[assignment]

@@ -38,7 +38,7 @@ class _Source(NamedTuple):
     def resolve(self) -> Tensor:
         """A weight outlives the call, and is read anew at each replay. What the host computed is a constant."""
         if (storage := self.storage()) is not None:
-            return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, self.start, (self.nbytes,))
+            return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, self.start, (self.nbytes,), (1,))
         if self.copy is None:
             raise _NotReplayable("it computes large tensors on the CPU")
         return self.copy
@@ -181,6 +181,7 @@ def capture(function: Callable[[], Result], inputs: Sequence[Tensor]) -> tuple[R
     with lock:
         queue.flush()
     start, random_state = time.perf_counter() - commands.waited, torch.get_rng_state()
+    start_on_cpu = time.thread_time()
     active.capture = captured = Capture(queue, describe_source)
     try:
         result = function()
@@ -188,7 +189,8 @@ def capture(function: Callable[[], Result], inputs: Sequence[Tensor]) -> tuple[R
         active.capture = None
     with lock:
         queue.flush()
-    host_seconds = time.perf_counter() - commands.waited - start
+    # A driver may spin while it waits, and a software one takes the processor from this thread.
+    host_seconds = min(time.perf_counter() - commands.waited - start, time.thread_time() - start_on_cpu)
     if captured.obstacle:
         return result, captured.obstacle
     if not torch.get_rng_state().equal(random_state):

@@ -176,6 +176,9 @@ class Queue:
                 if isinstance(step, Arrival) or any(b.alive or b in needed for b in launch.blocks[-step.writes :]):
                     stage.appendleft(launch)
                     needed.update(launch.blocks)
+                else:
+                    for block in launch.blocks[-step.writes :]:  # which a cache of quantised inputs may still name
+                        block.form = VulkanError("The work that would have computed this was interrupted.")
 
     def _await(self, step: Step, must: bool) -> bool:
         """Returns whether the step's pipeline is compiled, waiting for it only if it `must`."""

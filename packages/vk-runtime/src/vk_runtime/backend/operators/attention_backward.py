@@ -62,8 +62,8 @@ def _backward(by_query: list[Tensor], by_key: list[Tensor], mask: Tensor | None,
         size = max(MOST_SCORES // (heads // batch[dim] * queries * keys), 1)
         for start in range(0, batch[dim], size):
             part = (*[slice(None)] * dim, slice(start, start + size))
-            parts = ([tensor[part] for tensor in side] for side in (by_query, by_key))
-            _backward(*parts, None if mask is None else mask[part], scale, causal)  # type: ignore[call-arg, arg-type]
+            of_queries, of_keys = ([tensor[part] for tensor in side] for side in (by_query, by_key))
+            _backward(of_queries, of_keys, None if mask is None else mask[part], scale, causal)
         return
     rows = queries if heads * queries * keys <= MOST_SCORES else max(MOST_SCORES // keys & -8, _FEWEST_QUERIES)
     for start in range(0, queries, rows):
@@ -83,7 +83,7 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, mask, out = ctx.saved_tensors
         if torch.is_grad_enabled():  # a gradient of this gradient is wanted
             inputs = [

@@ -124,8 +124,9 @@ def _norm_formulas(order: float, x: str) -> tuple[Combination, str, str]:
     """How terms combine, the term of an element `x`, and the norm as a formula in their total."""
     if math.isinf(order):
         return MAXIMUM if order > 0 else MINIMUM, f"abs({x})", "maximum(x, 0)"
-    forms = {0: (f"{x} != 0", "x"), 1: (f"abs({x})", "x"), 2: (f"{x} * {x}", "sqrt(x)")}
-    return SUM, *(forms.get(order) or (f"pow(abs({x}), {order})", f"pow(x, {1 / order})"))
+    forms = {0.0: (f"{x} != 0", "x"), 1: (f"abs({x})", "x"), 2: (f"{x} * {x}", "sqrt(x)")}
+    term, root = forms.get(order) or (f"pow(abs({x}), {order})", f"pow(x, {1 / order})")
+    return SUM, term, root
 
 
 @plans(aten._cdist_forward.default)
