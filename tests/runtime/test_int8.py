@@ -39,20 +39,20 @@ def in_int8(source, weight, *bias):
     return result
 
 
-def rotated_codes(rows, size):
-    """The definition, in double precision: zeros up to whole groups, a Kronecker power, and a scale for each row."""
-    hadamard = torch.ones(1, 1, dtype=torch.float64)
-    while len(hadamard) < size:
-        hadamard = torch.kron(hadamard, 0.5 - torch.eye(4).flip(0).double())
-    rotated = (F.pad(rows.double(), (0, -rows.shape[-1] % size)).unflatten(-1, (-1, size)) @ hadamard).flatten(-2)
+def rotated_codes(rows):
+    """The definition, in double precision: groups of 256, then of 64 with zeros, and a scale for each row."""
+    rows, smallest = F.pad(rows.double(), (0, -rows.shape[-1] % 64)), 0.5 - torch.eye(4).flip(0).double()
+    small = torch.kron(torch.kron(smallest, smallest), smallest)
+    whole, left = divmod(rows.shape[-1], 256)
+    rotated = rows @ torch.block_diag(*[torch.kron(smallest, small)] * whole, *[small] * (left // 64))
     scales = rotated.abs().amax(-1, keepdim=True) / 127
     return (rotated / scales).round() * scales
 
 
-@pytest.mark.parametrize(("k", "group"), [(256, 256), (72, 64), (1000, 256), (4608, 256)])
-def test_the_result_is_that_of_the_rotated_codes(k, group):
+@pytest.mark.parametrize("k", [256, 72, 600, 4480])
+def test_the_result_is_that_of_the_rotated_codes(k):
     source, weight, bias = (seeded(*shape, dtype=torch.float16) for shape in ((37, k), (40, k), (40,)))
-    expected = rotated_codes(source, group) @ rotated_codes(weight, group).T + bias
+    expected = rotated_codes(source) @ rotated_codes(weight).T + bias
     # fp32 may round a code the other way where double precision finds it next to a half.
     assert row_errors(in_int8(source, weight, bias), expected).median() < 2**-11
 

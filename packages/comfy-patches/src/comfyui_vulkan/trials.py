@@ -72,6 +72,10 @@ def _look_up(table: torch.Tensor) -> torch.Tensor:
     return F.embedding(torch.arange(len(table) - 1, -1, -3).to(table.device), table)
 
 
+def _spectrum(x: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(torch.fft.rfft(x.float()))
+
+
 def _by_fp8(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     stored = weight.to(torch.float8_e4m3fn)
     return qlinear_op.linear(x, Packed(stored, "plain", len(stored), x.shape[-1]), exact=True)
@@ -198,6 +202,10 @@ KINDS = {
     "rope": Kind(
         edges=[Trial("heads of 128", _rope, [(1, 3, 37, 128), (1, 1, 37, 64, 2, 2)], SIXTEEN_BIT)],
         typical=Trial("24 heads of 512 tokens", _rope, [(1, 24, 512, 128), (1, 1, 512, 64, 2, 2)], FP16),
+    ),
+    "fft": Kind(
+        edges=[Trial("360 points", _spectrum, [(4, 360)], [torch.float32])],
+        typical=Trial("512 rows of 1024", _spectrum, [(512, 1024)], FP16),
     ),
     "reduction": Kind(
         edges=[Trial("maximum", lambda x: x.amax(0), [(67, 33)], [torch.float32])],

@@ -21,7 +21,7 @@ from .kernels.gemm.cost_model import Problem
 from .kernels.gemm.engines import Engine
 from .kernels.gemm.gemm import gemm
 from .kernels.gemm.loader import CHUNK, Loader, element_defines, is_aligned, lined_up, strided
-from .kernels.gemm.quantize import Quantized, is_loadable, quantize, rotation_for
+from .kernels.gemm.quantize import Quantized, is_loadable, quantize
 
 __all__ = [
     "BYTE_COST",
@@ -57,7 +57,6 @@ __all__ = [
     "on_cpu",
     "planned",
     "quantize",
-    "rotation_for",
     "scaling",
     "strided",
 ]

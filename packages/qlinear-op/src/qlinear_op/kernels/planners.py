@@ -29,7 +29,6 @@ from vk_runtime.extension import (
     is_loadable,
     lined_up,
     quantize,
-    rotation_for,
     scaling,
     strided,
 )
@@ -86,7 +85,7 @@ def _in_int8(plan: Plan, weight: Packed[View]) -> Quantized:
         scale = scale or plan.table(torch.ones(1, device="cpu"))
         return Quantized(codes.unsqueeze(0), scale.unsqueeze(0), weight.rotation)
     b, shape = decoder(plan, weight, torch.float32), (1, weight.rows, weight.depth)
-    return quantize(plan, b.loader, shape, rotation_for(weight.depth), epilogue=_scaled(b.gain, scale))
+    return quantize(plan, b.loader, shape, epilogue=_scaled(b.gain, scale))
 
 
 def _is_int8(weight: Packed[View]) -> bool:

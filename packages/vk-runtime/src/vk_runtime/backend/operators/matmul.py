@@ -10,7 +10,7 @@ from ...kernels.gemm import engines, int8, scaling
 from ...kernels.gemm.cost_model import Problem
 from ...kernels.gemm.gemm import gemm
 from ...kernels.gemm.loader import lined_up, strided
-from ...kernels.gemm.quantize import quantize, rotation_for
+from ...kernels.gemm.quantize import quantize
 from ..registry import aten, plans
 from .algebra import plain_product
 
@@ -24,7 +24,7 @@ def linear(plan: Plan, source: View, weight: View, bias: View | None = None) -> 
     problem = Problem(1, math.prod(source.shape[:-1]), *weight.shape)
     epilogue = formula("sum + bias", sum=Result(), bias=bias) if bias else None
     if engine := int8.choose(plan, source.dtype, problem, coarse=False):
-        quantized = quantize(plan, strided(weight), (1, problem.n, problem.k), rotation_for(problem.k))
+        quantized = quantize(plan, strided(weight), (1, problem.n, problem.k))
         int8.linear(plan, engine, source, quantized, out, epilogue)
     else:
         _a_times_bt(plan, source, weight, problem, out, epilogue)

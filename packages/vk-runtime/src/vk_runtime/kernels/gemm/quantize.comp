@@ -79,7 +79,10 @@ void main() {
             UNROLLED(i, 4) exchanged[swizzled(place_of(digit, i))] = held[round][i];
             barrier();
             UNROLLED(i, 4) held[round][i] = exchanged[swizzled(place_of(digit + 1, i))];
-            held[round] = mix_between(held[round]);
+            // What groups of 256 leave over skips the last stage. Doubling gives it the same gain.
+            bool is_tail = SHORT_TAIL == 1 && digit == 1 && (round * LANES + lane | 15) * 4 >= args.row_words;
+            vec4 mixed[4] = mix_between(held[round]);
+            UNROLLED(i, 4) held[round][i] = is_tail ? 2.0 * held[round][i] : mixed[i];
         }
         UNROLLED(i, 4) UNROLLED(e, 4) largest = max(largest, abs(held[round][i][e]));
         UNROLLED(i, STAGES > 1 ? 1 : 4) non_finite = max(non_finite, magnitude_bits(held[round][i].x));

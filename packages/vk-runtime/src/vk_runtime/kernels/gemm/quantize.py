@@ -24,6 +24,7 @@ KIND = "quantize"
 LONGEST_ROW = 32768  # a workgroup holds a row in its registers
 SEGMENT = 16
 """The elements that a thread rotates, and the bytes that an int8 engine loads, at once."""
+_TAIL_GROUP = 64
 _FEWEST_THREADS, _MOST_LANES = 128, 256
 _HERE = Path(__file__).parent
 
@@ -34,19 +35,14 @@ class Quantized(NamedTuple):
     scales: View
     """[batch, rows], or one for every few rows. Codes times scale give the rotated row."""
     rotation: int
-    """The size of a group: a power of four."""
-
-
-def rotation_for(k: int) -> int:
-    """The larger group, unless padding to it would waste more than a sixteenth."""
-    return 256 if -k % 256 * 16 <= k else 64
+    """The size of a group: a power of four. What groups of 256 leave over is rotated in groups of 64."""
 
 
 def quantize(
     plan: Plan,
     source: Loader,
     shape: tuple[int, int, int],
-    rotation: int,
+    rotation: int = 256,
     *,
     epilogue: Expression | None = None,
     rows_per_scale: int = 1,
@@ -58,7 +54,7 @@ def quantize(
     The scales pass through `epilogue`. `mean` has one row for each batch, which is subtracted first.
     """
     batches, rows, k = shape
-    padded = round_up(k, max(rotation, multiple))
+    padded = round_up(k, max(min(rotation, _TAIL_GROUP), multiple))
     # A second round hides the latency of the first, where that leaves threads enough.
     rounds = max(ceil_div(padded, SEGMENT * _MOST_LANES), 2 if padded > SEGMENT * _FEWEST_THREADS else 1)
     lanes = round_up(ceil_div(padded, SEGMENT * rounds), ceil_div(rotation, SEGMENT))
@@ -75,6 +71,7 @@ def quantize(
         "STAGES": rotation.bit_length() // 2,
         "ROWS_PER_SCALE": rows_per_scale,
         "PADDED": k < SEGMENT * lanes * rounds,
+        "SHORT_TAIL": padded % rotation > 0,
         "CENTRED": mean is not None,
     }
     for name, loader in {"source": source, "mean": mean}.items():
