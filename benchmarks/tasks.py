@@ -27,11 +27,6 @@ def _noise(*shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(1))
 
 
-def _latent_shape(sizes: Workload, channels: int, dimensions: int) -> tuple[int, ...]:
-    frames = [(sizes.frames + 3) // 4] if dimensions == 3 else []
-    return (sizes.batch, channels, *frames, sizes.height // 8, sizes.width // 8)
-
-
 def _picture(sizes: Workload) -> torch.Tensor:
     """With its channels last in memory, as every picture in ComfyUI has them."""
     return _noise(sizes.batch, sizes.height, sizes.width, 3).sigmoid().movedim(-1, 1)
@@ -90,17 +85,17 @@ def sample(workload: Workload) -> Task:
         options = model.model_options["transformer_options"]
         options["optimized_attention_override"] = lambda _, *args, **kwargs: sage(*args, **kwargs)
     control = controlnet(model) if workload.controlnet else None
-    form = model.get_model_object("latent_format")
 
     def run(sizes: Workload, steps: int, after_step: Callable[..., None]) -> torch.Tensor:
-        latent = torch.zeros(_latent_shape(sizes, form.latent_channels, form.latent_dimensions))
+        latent = seeded.empty_latent(sizes.architecture, sizes.width, sizes.height, sizes.frames, sizes.batch)
         prompts = [seeded.conditioning(sizes.architecture, sizes.tokens, sizes.tiny, seed) for seed in (1, 2)]
         if control:
             control.set_cond_hint(_picture(sizes))
             for ((_, extras),) in prompts:
                 extras["control"] = control
         settings = (comfy.sample.prepare_noise(latent, 1), steps, sizes.cfg, "euler", "simple")
-        return comfy.sample.sample(model, *settings, *prompts, latent, callback=after_step, disable_pbar=True)
+        result = comfy.sample.sample(model, *settings, *prompts, latent, callback=after_step, disable_pbar=True, seed=1)
+        return torch.cat([part.flatten() for part in result.unbind()]) if result.is_nested else result
 
     return Task([model, *(control.get_models() if control else [])], model.model_dtype(), run)
 
@@ -109,7 +104,12 @@ def decode(workload: Workload) -> Task:
     import comfy.sd
 
     vae = comfy.sd.VAE(seeded.vae_weights(workload.architecture, workload.tiny))
-    run = _repeating(lambda sizes: _noise(*_latent_shape(sizes, vae.latent_channels, vae.latent_dim)), vae.decode)
+
+    def latent(sizes: Workload) -> torch.Tensor:
+        empty = seeded.empty_latent(sizes.architecture, sizes.width, sizes.height, sizes.frames, sizes.batch)
+        return _noise(*(empty.unbind()[0] if empty.is_nested else empty).shape)
+
+    run = _repeating(latent, vae.decode)
     return Task([vae.patcher], vae.vae_dtype, run)
 
 
