@@ -4,21 +4,22 @@
 import { app } from "../../scripts/app.js";
 
 const WIDTH = 420;
+const WIDE = 900; // for a report with tables or a listing
 const TEXT = { line: 15, character: 6.2, margin: 34 }; // in pixels, to guess the height of a text before it is drawn
 const MOST_LINES = 22; // of a report, before it scrolls
 
 const STYLE = `
-.modelutils-panel { overflow: auto; font: 12px/15px sans-serif; color: var(--input-text); user-select: text; }
+.modelutils-panel { display: flex; flex-direction: column; font: 12px/15px sans-serif; color: var(--input-text); }
 .modelutils-panel p { margin: 0 0 4px; overflow-wrap: anywhere; }
 .modelutils-about { opacity: 0.8; }
+.modelutils-report { overflow: auto; user-select: text; }
 .modelutils-report:not(:empty) { padding: 6px; border-radius: 6px; background: var(--comfy-input-bg); }
-.modelutils-report:has(table, pre) { width: max-content; min-width: 100%; box-sizing: border-box; }
-.modelutils-report:has(table, pre) p { max-width: 60em; }
 .modelutils-note { color: #e8a33d; }
-.modelutils-panel pre { margin: 0; font: 11px/15px monospace; }
+.modelutils-panel pre { margin: 0; font: 11px/15px monospace; white-space: pre-wrap; overflow-wrap: anywhere; }
 .modelutils-panel table { margin: 6px 0; border-collapse: collapse; white-space: nowrap; }
 .modelutils-panel caption { text-align: left; font-weight: bold; }
-.modelutils-panel :is(th, td) { padding: 1px 10px 1px 0; text-align: right; border-bottom: 1px solid var(--border-color); }
+.modelutils-panel tr { border-bottom: 1px solid var(--border-color); }
+.modelutils-panel :is(th, td) { padding: 1px 10px 1px 0; text-align: right; }
 .modelutils-panel :is(th, td):first-child { text-align: left; }`;
 
 /** Strings among the children become text, never markup: reports quote strangers' files. */
@@ -63,10 +64,10 @@ class ToolNode {
     const added = node.addDOMWidget("modelutils", "modelutils", panel, { getMinHeight: () => this.panelHeight() });
     for (const widget of [this.more, added]) widget.serialize = widget.options.serialize = false;
 
-    for (const { widget } of this.options) after(widget, "callback", () => this.update());
-    after(node, "onConfigure", () => this.update());
-    after(node, "onConnectionsChange", () => this.update());
-    after(node, "onExecuted", (output) => this.show(output));
+    for (const { widget } of this.options) onCall(widget, "callback", () => this.update());
+    onCall(node, "onConfigure", () => this.update());
+    onCall(node, "onConnectionsChange", () => this.update());
+    onCall(node, "onExecuted", (output) => this.show(output));
     node.size[0] = WIDTH;
     this.update();
   }
@@ -129,14 +130,16 @@ class ToolNode {
       ...(listing ? [element("pre", [listing])] : []),
       ...tables.map(table),
     );
-    this.reportLines = [headline, ...lines, ...listing.split("\n", MOST_LINES), ...tables.flatMap(([, rows]) => ["", "", ...rows.map(() => "")])];
+    const long = Boolean(listing || tables.length);
+    if (long && !this.reportLines.length) this.node.setSize([Math.max(this.node.size[0], WIDE), this.node.size[1]]);
+    this.reportLines = long ? Array(MOST_LINES).fill("") : [headline, ...lines];
     this.fit();
     announce(written);
   }
 
   panelHeight() {
     const perLine = (this.node.size[0] - TEXT.margin) / TEXT.character;
-    const count = (texts) => texts.reduce((sum, text) => sum + Math.max(1, Math.ceil(text.length / perLine)) + 0.3, 0);
+    const count = (texts) => texts.reduce((sum, text) => sum + Math.ceil((text.length || 1) / perLine) + 0.3, 0);
     const about = count([...this.about.children].map((paragraph) => paragraph.textContent));
     const report = this.reportLines.length ? Math.min(count(this.reportLines), MOST_LINES) + 1 : 0;
     return Math.ceil((about + report) * TEXT.line) + 20;
@@ -152,7 +155,7 @@ class ToolNode {
   }
 }
 
-function after(owner, name, action) {
+function onCall(owner, name, action) {
   const original = owner[name];
   owner[name] = function (...values) {
     const result = original?.apply(this, values);
