@@ -106,3 +106,16 @@ def test_moves(shape, layout, dtype, data):
         lambda x: functional.pad(x, (1, 1, 1, 0), mode="circular"),
     ]
     check(data.draw(st.sampled_from(moves)), laid_out(seeded(*shape, dtype=dtype), layout))
+
+
+@pytest.mark.parametrize("how", ["amax", "amin"])
+@pytest.mark.parametrize("include_self", [False, True])
+def test_extrema_of_64_bit_integers_are_scattered(how, include_self):
+    """As Canny's hysteresis does. Many values share their high word, and their low words straddle 2^31."""
+    target, values = (
+        (seeded(size, dtype=torch.int64) // 16 << 32) + seeded(size, dtype=torch.int64, seed=1) * 123456789 % 2**32
+        for size in (30, 60)
+    )
+    index = seeded(60, dtype=torch.int64, seed=2) % 25
+    result = torch.scatter_reduce(target.to("vk"), 0, index.to("vk"), values.to("vk"), how, include_self=include_self)
+    assert result.cpu().equal(torch.scatter_reduce(target, 0, index, values, how, include_self=include_self))

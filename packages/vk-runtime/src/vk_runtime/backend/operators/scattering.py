@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ...kernels.core.notation import compute
 from ...kernels.core.plan import Plan
-from ...kernels.core.storage import storage
+from ...kernels.core.storage import Arithmetic, storage
 from ...kernels.core.view import Unsupported, View
-from ...kernels.indexing.picks import Selection, scatter
-from ...kernels.reduction.reduce import MAXIMUM, MINIMUM, PRODUCT, SUM, accumulator
+from ...kernels.indexing.picks import Selection, gather, scatter
+from ...kernels.reduction.reduce import MAXIMUM, MINIMUM, PRODUCT, SUM, Combination, accumulator
 from ..planning import planned
 from ..private import Operator
 from ..registry import aten, implements
@@ -47,6 +47,30 @@ def _filled(plan: Plan, value: complex, dtype: torch.dtype, shape: Sequence[int]
     return plan.elementwise(plan.empty(shape, dtype), plan.scalar(value, storage(dtype).arithmetic))
 
 
+def _long_extremum(
+    plan: Plan, out: View, select: Callable[[View], Selection], values: View, which: Combination
+) -> View:
+    """With 32-bit atomics: first the high words, and then the low words of the values whose high word has won."""
+    loser = plan.scalar(-(2**31) if which is MAXIMUM else 2**31 - 1, Arithmetic.LONG)
+
+    def words(text: str, x: View, **more: Any) -> View:
+        return plan.elementwise(plan.empty(x.shape, torch.int32), compute(text, Arithmetic.LONG, x=x, **more))
+
+    def low_words(x: View, high: View) -> View:
+        """Shifted by 2^31, so that they compare as signed numbers."""
+        return words(
+            "(x & 0xFFFFFFFF) - 0x80000000 if right_shift(x, 32) == high else loser", x, high=high, loser=loser
+        )
+
+    high, values = words("right_shift(x, 32)", out), values.expand(select(out).base.shape)
+    scatter(plan, select(high), words("right_shift(x, 32)", values), which)
+    low, winners = low_words(out, high), gather(plan, plan.empty(values.shape, torch.int32), select(high))
+    scatter(plan, select(low), low_words(values, winners), which)
+    return plan.elementwise(
+        out, compute("left_shift(high, 32) + low + 0x80000000", Arithmetic.LONG, high=high, low=low)
+    )
+
+
 def _merge(
     plan: Plan, out: View, select: Callable[[View], Selection], values: View, how: str | None, keeps: bool
 ) -> View:
@@ -55,6 +79,8 @@ def _merge(
     combination = _COMBINATIONS[how] if how else None
     if combination and not keeps:
         scatter(plan, select(out), _filled(plan, combination.identity, out.dtype))
+    if out.dtype == torch.int64 and combination in (MAXIMUM, MINIMUM):
+        return _long_extremum(plan, out, select, values, combination)
     scatter(plan, select(out), values, combination)
     if how == "mean":
         if not out.dtype.is_floating_point:
