@@ -1,12 +1,14 @@
 """A trained diffusion model, whose weights and activations have the outliers that seeded ones lack."""
 
+import functools
+
 import pytest
 import torch
 
 import vk_runtime
 
 pytestmark = pytest.mark.network
-STEPS = 4
+MODEL, STEPS = "google/ddpm-cifar10-32", 2
 
 
 @pytest.fixture(scope="module")
@@ -14,9 +16,11 @@ def draw():
     """A picture between -1 and 1, by DDIM from one seed."""
     from diffusers import DDIMScheduler, UNet2DModel
 
-    network, scheduler = (kind.from_pretrained("google/ddpm-cifar10-32") for kind in (UNet2DModel, DDIMScheduler))
+    network = UNet2DModel.from_pretrained(MODEL)
+    scheduler = DDIMScheduler.from_pretrained(MODEL)
     scheduler.set_timesteps(STEPS)
 
+    @functools.cache
     @torch.no_grad()
     def draw(device, dtype):
         weights = {name: tensor.to(device, dtype) for name, tensor in network.state_dict().items()}

@@ -127,7 +127,15 @@ class NodeEnvironment:
             listing, constraints = Path(scratch, "requirements.txt"), Path(scratch, "constraints.txt")
             listing.write_text("\n".join([*wanted.options, *packages]), encoding="utf-8-sig")
             constraints.write_text(self.constraints + "\n".join(wanted.constraints), encoding="utf-8-sig")
-            command = [self.python, "-m", "pip", "install", "--disable-pip-version-check", "--retries", "1"]
+            command: list[str | Path] = [
+                self.python,
+                "-m",
+                "pip",
+                "install",
+                "--disable-pip-version-check",
+                "--retries",
+                "1",
+            ]
             command += ["-r", listing, "-c", constraints]
             # Those in pip's settings would also bind the tools with which a package is built, in a place of their own.
             variables = {"PIP_CONSTRAINT": os.devnull, **os.environ}

@@ -30,7 +30,7 @@ def _carriers(patcher: Any, patches: Mapping[str, Any]) -> dict[str, Any]:
         if not (hasattr(layer, "weight_function") and is_low_bit(weight)):
             continue
         # Models read norms' weights and small tables directly. A merge would upload a second model at every step.
-        called = isinstance(weight, QuantizedTensor) or (weight.dim() > 1 and not isinstance(layer, torch.nn.Embedding))  # type: ignore[union-attr]
+        called = isinstance(weight, QuantizedTensor) or (weight.dim() > 1 and not isinstance(layer, torch.nn.Embedding))
         merged = any(isinstance(patch[1], list) for patch in patches.get(f"{path}.weight", ()))
         if is_gguf(weight) or (patcher.load_device.type == "vk" and called and not merged):
             found[key] = layer

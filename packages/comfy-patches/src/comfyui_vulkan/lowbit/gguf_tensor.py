@@ -59,7 +59,7 @@ def sections(data: Tensor, params: Any) -> list[Packed[Tensor]]:
     """The weight from top to bottom. The data of one section is [rows, bytes], and that of several is flat."""
     depth = params.orig_shape[1]
     if len(params.sections) == 1:
-        return [Packed(data, *params.sections[0], depth)]
+        return [Packed(data, params.sections[0][0], params.orig_shape[0], depth)]
     found, start = [], 0
     for encoding, rows in params.sections:
         if isinstance(encoding, str):

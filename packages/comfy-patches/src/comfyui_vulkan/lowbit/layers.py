@@ -50,7 +50,8 @@ def linear(layer: Any, source: Tensor, bias: Tensor | None) -> Tensor | None:
     heights = [section.rows for section in sections]
     biases = [None] * len(sections) if bias is None else bias.split(heights)
     sides = [(factors[0], up) for up in factors[1].split(heights)] if factors else [()] * len(sections)
-    return torch.cat([multiply(source, *both, *side) for *both, side in zip(sections, biases, sides, strict=True)], -1)
+    parts = [multiply(source, rows, own, *side) for rows, own, side in zip(sections, biases, sides, strict=True)]
+    return torch.cat(parts, -1)
 
 
 def _applied(functions: list[Callable[[Tensor], Tensor]], value: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ def _open_safetensors() -> None:
         def __new__(cls, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
             return stock(filename, framework, devices.index_of(device) if _is_ours(device) else device, **kwargs)
 
-    safetensors.safe_open = safetensors.torch.safe_open = safe_open  # type: ignore[misc, assignment]
+    safetensors.safe_open = safetensors.torch.safe_open = safe_open  # type: ignore[misc]
 
 
 def install() -> None:

@@ -75,7 +75,7 @@ def _place_tensors() -> None:
 
 
 def _load_files() -> None:
-    def restore(storage: torch.UntypedStorage, location: str) -> Any:
+    def restore(storage: Any, location: str) -> Any:
         return storage.to(device=cuda_module.device_of(location)) if location.startswith("cuda") else None
 
     torch.serialization.register_package(19, lambda storage: None, restore)  # CUDA's own priority is 20
