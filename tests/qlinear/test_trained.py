@@ -17,6 +17,7 @@ from comfy_kitchen.backends import eager
 from comfy_kitchen.tensor import QuantizedTensor
 from PIL import Image
 
+from modelutils.maths import blocks
 from qlinear.test_int8 import multiplied
 from qlinear_op import Packed
 
@@ -65,6 +66,8 @@ def errors_of_a_layer(x, weight):
         files[name] = Packed(
             torch.from_numpy(gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType[name])), name, n, k
         )
+    if k % 256 == 0:  # the finest format that `auto` takes
+        files["Q6_K"] = Packed(blocks.encode(weight, "Q6_K")[0], "Q6_K", n, k)
     for name, packed in files.items():
         yield name, in_int8(packed), error(multiplied(source, packed, exact=True)[0])
     for name, group in {"int8": 0, "ConvRot": 64 if k % 256 else 256}.items():
