@@ -78,8 +78,9 @@ def _of_engine(engine: Choice, tuning: bool) -> Iterator[Entry]:
         attend = functools.partial(on, engine.attention, *[(1, 8, 1000, size)] * 3)
         for choice in choices.with_blocks(engine, size, tuning):
             yield Entry(f"attention-{size}", attend(), choice)
-        for choice in choices.with_blocks(engine, size, False):
+        for choice in choices.with_blocks(engine, size, False, masked=True):
             yield Entry(f"attention-{size}-masked", attend((1000, 1000)), choice)
+        for choice in choices.with_blocks(engine, size, False):
             yield Entry(f"attention-{size}-causal", attend(is_causal=True), choice)
 
 

@@ -1,9 +1,8 @@
 """The runtime's engines and tiles on a card, and a way to make it use one of them."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from unittest import mock
 
 import torch
@@ -53,7 +52,7 @@ class Choice:
     @contextlib.contextmanager
     def forced(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.dict(os.environ, VKRT_INT8="always" if self.engine.is_int8 else "off"))
+            stack.enter_context(mock.patch.object(devices.gpu(), "policy", "always" if self.engine.is_int8 else "off"))
             stack.enter_context(mock.patch.object(int8, "fastest_engine", return_value=self.engine))
             stack.enter_context(mock.patch.object(runtime_engines, "choose", return_value=self.float_engine))
             stack.enter_context(mock.patch.object(winograd, "pays", return_value=False))
@@ -62,7 +61,7 @@ class Choice:
                     mock.patch.object(cost_model, "choose", return_value=(0.0, cost_model.Schedule(self.tile)))
                 )
             if self.block:
-                stack.enter_context(mock.patch.object(blocks, "choose", return_value=self.block))
+                stack.enter_context(mock.patch.object(blocks, "ranked", return_value=[self.block]))
             stack.callback(devices.changed)
             devices.changed()
             yield
@@ -70,9 +69,10 @@ class Choice:
 
 def _short(value: object) -> str:
     """A tile or a block as its numbers alone."""
-    if not hasattr(value, "__dataclass_fields__"):
+    if not is_dataclass(value):
         return str(value)
-    return "x".join(name if item is True else _short(item) for name, item in vars(value).items() if item is not False)
+    shown = [field.name for field in fields(value) if getattr(value, field.name) != field.default]
+    return "x".join(name if (item := getattr(value, name)) is True else _short(item) for name in shown)
 
 
 def engines() -> list[Choice]:
@@ -90,13 +90,13 @@ def with_tiles(choice: Choice, tuning: bool) -> list[Choice]:
     return [replace(choice, tile=tile) for tile in listed]
 
 
-def with_blocks(choice: Choice, head: int, tuning: bool) -> list[Choice]:
+def with_blocks(choice: Choice, head: int, tuning: bool, masked: bool = False) -> list[Choice]:
     """The default block for heads of this size; with `tuning`, all that it tries."""
     plan, pair = Plan(devices.gpu()), Engines(choice.engine, choice.float_engine)
     if pair.pv not in runtime_engines.usable(plan, "attention") or pair.qk.matrix_cores != pair.pv.matrix_cores:
         return []
     sizes = round_up(head, int8_attention.HEAD_MULTIPLE) if pair.qk.is_int8 else head, head
-    listed = [blocks.choose(plan, pair, *sizes)]
+    listed = blocks.ranked(plan, pair, *sizes, masked)[:1]
     if tuning:
         listed = blocks.candidates(plan.adapter, pair, head)
         listed = [block for block in listed if for_block(plan, pair, block, *sizes).fits(plan.adapter)]

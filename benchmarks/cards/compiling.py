@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from vk_runtime import VulkanError
-from vk_runtime.driver.executables import spilled
+from vk_runtime.driver.executables import spills
 from vk_runtime.driver.programs import Shader
 
 from . import catalog, counts
@@ -55,7 +55,7 @@ def compile_all(card: Card, only: str, tuning: bool, dump: Path | None) -> tuple
             seen.add(step.shader)
             figures, kinds = _row(binary, card.name)
             print(f"{figures}  {entry.name}: {step.label}{f' [{kinds}]' * bool(kinds)}", flush=True)
-            if spilled(binary.statistics) and entry.name in defaults:
+            if spills(binary.statistics) and entry.name in defaults:
                 failures.append(f"{entry.name}: {step.label} spills")
             if dump:
                 dump.mkdir(parents=True, exist_ok=True)

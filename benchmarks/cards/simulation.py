@@ -84,7 +84,8 @@ class Launch(NamedTuple):
 class Card:
     """The one simulated card of this process."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, **reports: Any) -> None:
+        """`reports` replaces fields of its adapter."""
         self.name, self.generation = name, mesa.CARDS[name].generation
         # RADV keeps push constants in 4 GiB whose upper address word is fixed. Ours lie at the end of those, so the
         # tensors that follow them start on one side of a carry into that word, and go on beyond it.
@@ -94,7 +95,9 @@ class Card:
         self._launches: list[Launch] = []
         self._executes = False
         [adapter] = selection.adapters()
-        selection.adapters()[:] = [replace(adapter, total_memory=16 << 30, max_allocation=4 << 30)]
+        # The defaults themselves are on trial, so the runtime must not step around one that spills.
+        reports = {"total_memory": 16 << 30, "max_allocation": 4 << 30, "reports_spills": False, **reports}
+        selection.adapters()[:] = [replace(adapter, **reports)]
         parts: dict[str, Any] = {
             "Programs": Disassembler,
             "Pool": lambda *_: self._memory,

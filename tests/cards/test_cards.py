@@ -27,37 +27,61 @@ def check(card, stage, *names):
 
 
 def ceiling(printed, name):
-    return float(re.search(rf"([\d.]+) products a slot.*  ceiling-{name}", printed)[1])
+    """Products a slot, and how many times the least that the banks of shared memory are busy."""
+    found = re.search(rf"([\d.]+) products a slot.* ([\d.]+) of the least  ceiling-gemm {name}", printed)
+    return float(found[1]), float(found[2])
 
 
-def test_gfx803_computes_right():
-    printed = check(
-        "gfx803", "execute", r"(gemm|lowbit-Q4_K) fp32-fma float16 128x64", r"ceiling-gemm fp32-fma float16"
-    )
-    assert 0.9 < ceiling(printed, "gemm") < 1
+def last_line_of(script, card):
+    python, environment = mesa.python_on(mesa.CARDS[card], "newest")
+    command = [*python, "-m", f"tests.cards.{script}"]
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
 
 
-def test_gfx906_computes_right():
+def test_fp32_on_gfx803():
+    printed = check("gfx803", "execute", "(gemm|lowbit-Q4_K|ceiling-gemm) fp32-fma float16 128x64")
+    assert 0.9 < ceiling(printed, "fp32")[0] < 1
+
+
+def test_packed_fp16_on_gfx900():
+    printed = check("gfx900", "execute", "(conv|ceiling-gemm) packed-fp16 float16 128x64", "attention-40 packed")
+    assert 1.6 < ceiling(printed, "packed")[0] < 2
+
+
+def test_dot2_and_dot4_on_gfx906():
     printed = check(
         "gfx906",
         "execute",
-        r"(gemm|conv|lowbit-nvfp4|ceiling-gemm) fp16-dot2 float16 128x64",
-        r"attention-64-masked fp16-dot2",
+        "(lowbit-nvfp4|ceiling-gemm) fp16-dot2 float16",
+        "(lowbit-int8-convrot|ceiling-gemm|attention-64-masked) int8-dot4",
     )
-    assert 1.8 < ceiling(printed, "gemm fp16-dot2") < 2
+    assert 1.8 < ceiling(printed, "fp16-dot2")[0] < 2
+    assert 3.7 < ceiling(printed, "int8-dot4")[0] < 4
 
 
-@pytest.mark.parametrize(("card", "operand"), [("RDNA3", "fp16"), ("RDNA4", "bf16")])
-def test_matrix_cores_compute_right(card, operand):
-    check(card, "execute", rf"(gemm-whole|conv-strided|lowbit-e4m3|attention-80-causal) {operand}-matrix")
+def test_matrix_cores_on_rdna3_without_bank_conflicts():
+    names = "(conv-strided|attention-128|ceiling-gemm) fp16-matrix", "lowbit-e4m3 int8-matrix"
+    assert ceiling(check("RDNA3", "execute", *names), "fp16-matrix")[1] == 1
+
+
+def test_matrix_cores_on_rdna4():
+    check("RDNA4", "execute", "(gemm-whole|attention-80-causal) bf16-matrix", "gemm-odd int8-matrix")
+
+
+@pytest.mark.parametrize(("card", "attention"), [("ArcA", "fp32-fma float16"), ("ArcB", "fp16-matrix")])
+def test_nothing_spills_on_intel(card, attention):
+    check(card, "compile", "conv fp16-matrix", "gemm-gated int8-matrix", f"attention-(64|128-masked) {attention}")
+
+
+def test_a_tile_that_spills_is_passed_over():
+    for unheeded, heeded in last_line_of("overrated", "IrisXe").values():
+        assert unheeded > heeded == 0
 
 
 def test_a_broken_opcode_or_kernel_is_caught():
-    python, environment = mesa.python_on(mesa.CARDS["gfx906"], "newest")
-    command = [*python, "-m", "tests.cards.sabotage"]
-    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    said = {name: " ".join(failures) for name, failures in json.loads(result.stdout.splitlines()[-1]).items()}
+    said = {name: " ".join(failures) for name, failures in last_line_of("sabotage", "gfx906").items()}
     assert said.pop("nothing") == ""
     assert "race for shared memory" in said.pop("barriers")
     assert "none of the launch's tensors" in said.pop("addition")

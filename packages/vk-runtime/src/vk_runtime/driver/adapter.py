@@ -69,6 +69,8 @@ class Adapter:
     max_threads: int = 0
     push_bytes: int = 0
     shared_memory: int = 0
+    shared_memory_budget: int = 1 << 20
+    """The most that a workgroup should take, where more would leave it alone on a compute unit."""
     compute_units: int = 0
     accumulators_per_thread: int = 64
     """Accumulator registers per thread before the compiler spills, or too few subgroups fit to hide latency."""
@@ -80,8 +82,16 @@ class Adapter:
     int8_matrix_shape: MatrixShape | None = None
     transposing_loads: bool = False
     """A matrix loads from shared memory as fast by rows as by columns."""
+    loads_fragments_by_lane: bool = False
+    """Our kernels load fragments themselves, in the layout of AMD's matrix cores."""
+    copies_carried_matrices: bool = False
+    """An accumulator that a loop carries takes its registers twice."""
+    rounds_to_bf16: bool = False
+    """Conversion to bf16 is known to round. Vulkan lets it truncate, as RDNA4 does."""
     subgroup_barriers: bool = True
     fp16_arithmetic: bool = False
+    splits_fp16_pairs: bool = False
+    """Arithmetic on two fp16 values takes two instructions."""
     fp16_rounding: bool = False
     """Conversion to fp16 can be told to round to even."""
     fp16_subnormals: bool = False
@@ -93,10 +103,19 @@ class Adapter:
     """It also multiplies signed bytes by unsigned ones. On AMD that came with the matrix cores."""
     float64: bool = False
     keeps_non_finite: bool = False
+    reports_spills: bool = False
     timestamp_period: float = 0.0
     cache_key: str = ""
     baseline: bool = False
     features: frozenset[str] = field(default=frozenset(), repr=False)
+
+    @property
+    def packed_fp16(self) -> bool:
+        return self.fp16_arithmetic and not self.splits_fp16_pairs
+
+    @property
+    def few_registers(self) -> bool:
+        return self.accumulators_per_thread < Adapter.accumulators_per_thread
 
     @property
     def tier(self) -> str:
@@ -178,9 +197,8 @@ def describe(index: int) -> Adapter:
 
     shape = int8_shape = None
     if features >= _MATRIX_FEATURES and sizes.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
-        # Attention feeds one GEMM's result to the next, so N must equal K. This leaves out Arc A.
         shapes = _matrix_shapes(handle, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
-        shape = max((shape for shape in shapes if shape.n == shape.k), default=None)
+        shape = max(shapes, key=lambda shape: (shape.n == shape.k, shape), default=None)  # attention needs n == k
         if "shaderInt8" in features:
             shapes = _matrix_shapes(handle, vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR)
             int8_shape = max(shapes, default=None)
@@ -220,6 +238,7 @@ def describe(index: int) -> Adapter:
         mixed_sign_dot=bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
         float64="shaderFloat64" in features,
         keeps_non_finite=bool(two.shaderSignedZeroInfNanPreserveFloat32),
+        reports_spills="pipelineExecutableInfo" in features,
         timestamp_period=limits.timestampPeriod * 1e-9,
         cache_key=f"{core.vendorID:04x}-{core.deviceID:04x}-{bytes(core.pipelineCacheUUID).hex()}",
         features=features,

@@ -37,5 +37,6 @@ def statistics(device: Any, pipeline: Any) -> dict[str, float]:
     }
 
 
-def spilled(statistics: Mapping[str, float]) -> bool:
-    return any(value for name, value in statistics.items() if name.lower() in _SPILL_STATISTICS)
+def spills(statistics: Mapping[str, float]) -> float:
+    """Zero if there are none. Other amounts compare only with those of the same driver."""
+    return sum(value for name, value in statistics.items() if name.lower() in _SPILL_STATISTICS)

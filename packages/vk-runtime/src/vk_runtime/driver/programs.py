@@ -97,9 +97,9 @@ class Programs:
             return {}
         return executables.statistics(self._device, self.request(shader).result())
 
-    def spilled(self, shader: Shader) -> bool:
-        """Whether the driver says that the kernel keeps registers in memory. Waits until it has compiled."""
-        return executables.spilled(self.statistics(shader))
+    def spills(self, shader: Shader) -> float:
+        """How much of its registers the driver says that a kernel keeps in memory. Waits until it has compiled."""
+        return executables.spills(self.statistics(shader))
 
     def _save_soon(self) -> None:
         if self._due:

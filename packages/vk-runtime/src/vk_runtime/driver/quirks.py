@@ -70,14 +70,44 @@ QUIRKS = [
         because="eight subgroups of 255 registers keep a multiprocessor busy, and its matrix loads can transpose",
     ),
     Quirk(
+        applies=lambda adapter: adapter.driver == "nvidia",
+        sets={"rounds_to_bf16": True},
+        because="its conversion rounds to the nearest, so attention can spare the instructions that allow for less",
+    ),
+    Quirk(
         applies=lambda adapter: adapter.driver in ("radv", "amd", "amdvlk") and adapter.matrix_shape is not None,
-        sets={"accumulators_per_thread": 80},
-        because="RDNA3 and later hold several subgroups of 256 registers, where older cards hold one",
+        sets={"accumulators_per_thread": 80, "shared_memory_budget": 32768},
+        because="RDNA3 and later hold several subgroups of 256 registers, and have 64 KiB for two workgroups",
+    ),
+    Quirk(
+        applies=lambda adapter: adapter.driver == "radv" and adapter.mesa >= (25, 3),
+        sets={"loads_fragments_by_lane": True},
+        because="the driver loads fragments 8 bytes at a time, which reaches only half of the banks of shared memory",
     ),
     Quirk(
         applies=lambda adapter: adapter.driver in ("intel", "anv"),
         sets={"accumulators_per_thread": 32},
-        because="a subgroup of 32 has 64 registers for each thread",
+        because="a thread has 128 registers at best, and Mesa keeps two copies of a matrix that a loop carries",
+    ),
+    Quirk(
+        applies=lambda adapter: adapter.driver in ("intel", "anv") and adapter.min_subgroup_size == 8,
+        sets={"matrix_subgroup_size": 8},
+        because="Arc A's matrix cores are 8 lanes wide, and a wider subgroup has no more registers",
+    ),
+    Quirk(
+        applies=lambda adapter: adapter.driver in ("intel", "anv") and adapter.min_subgroup_size == 16,
+        sets={"matrix_subgroup_size": 16},
+        because="Arc B's matrix cores are 16 lanes wide, and a wider subgroup has no more registers",
+    ),
+    Quirk(
+        applies=lambda adapter: adapter.driver == "anv",
+        sets={"splits_fp16_pairs": True, "copies_carried_matrices": True},
+        because="its compiler works on scalars, and joins them anew for each matrix instruction",
+    ),
+    Quirk(
+        applies=lambda adapter: adapter.driver not in ("radv", "anv", "nvk", "amd", "amdvlk"),
+        sets={"reports_spills": False},
+        because="we know no other driver's words for a spill, so waiting for its compiler would tell nothing",
     ),
     Quirk(
         applies=lambda adapter: adapter.driver == "llvmpipe",

@@ -6,7 +6,7 @@ from ...driver.adapter import Adapter
 from ..core import tuned
 from ..core.plan import Plan
 from ..gemm.engines import INT8_MATRIX, PACKED_FP16
-from ..gemm.workgroup import Tile
+from ..gemm.workgroup import Tile, matrix_shape
 from .workgroup import Block, Engines, MmaBlock, SimtBlock, for_block
 
 # By the largest head that they serve, the fastest on an H100 first. The last is the leanest.
@@ -76,6 +76,21 @@ _SIMT: dict[int, list[Block]] = {
 }
 # With int8 queries and keys, these come first.
 _INT8_MMA = {48: MmaBlock(m=128, n=64, subgroups=4), 128: MmaBlock(m=64, n=64, subgroups=4)}
+# Where a thread has few registers, as on Intel's GPUs, these come first. The matrices there have 8 rows.
+_LEAN_MMA = {
+    size: MmaBlock(m=m, n=n, subgroups=m // 8 * v_parts, v_parts=v_parts, shared_queries=True, lean=True)
+    for size, (m, n, v_parts) in {
+        48: (128, 32, 1),
+        64: (128, 32, 1),
+        96: (64, 32, 2),
+        128: (64, 16, 2),
+        160: (32, 16, 4),
+    }.items()
+}
+_LEAN_SIMT = {
+    **dict.fromkeys((48, 64, 96), SimtBlock(Tile(m=64, n=64, k=16, workers_m=16, workers_n=16), lean=True)),
+    **dict.fromkeys((128, 160), SimtBlock(Tile(m=64, n=128, k=16, workers_m=16, workers_n=32), slice=32, lean=True)),
+}
 # A software driver takes minutes to compile those.
 _SOFTWARE_MMA = MmaBlock(m=32, n=8, subgroups=4)
 _SOFTWARE_SIMT = SimtBlock(Tile(m=32, n=64, k=8, workers_m=8, workers_n=16, rolled=True))
@@ -99,15 +114,24 @@ def candidates(adapter: Adapter, engines: Engines, size: int) -> list[Block]:
         listed = (_MMA if engines.qk.matrix_cores else _SIMT)[_head_class(size)]
         if engines.qk is INT8_MATRIX and _head_class(size) in _INT8_MMA:
             listed = list(dict.fromkeys([_INT8_MMA[_head_class(size)], *listed]))
+        if adapter.few_registers and not engines.qk.matrix_cores:
+            listed = [_LEAN_SIMT[_head_class(size)], *listed]
+        elif adapter.few_registers and matrix_shape(adapter, engines.pv).m == 8:
+            listed = [_LEAN_MMA[_head_class(size)], *listed]
     # A word of the narrower operands holds more of K, and fp16 partial sums are flushed after each tile of it.
     wider = 4 if engines.qk.is_int8 else 2 if engines.qk is PACKED_FP16 else 1
-    return [SimtBlock(replace(b.tile, k=wider * b.tile.k)) if isinstance(b, SimtBlock) else b for b in listed]
+    return [replace(b, tile=replace(b.tile, k=wider * b.tile.k)) if isinstance(b, SimtBlock) else b for b in listed]
 
 
-def choose(plan: Plan, engines: Engines, qk_size: int, v_size: int) -> Block:
-    """What tuning kept, or else the first that suits the device, or else the leanest."""
+def ranked(plan: Plan, engines: Engines, qk_size: int, v_size: int, masked: bool = False) -> list[Block]:
+    """What tuning kept, or else all that suit the device with the best first, or else the leanest."""
     size, adapter = max(qk_size, v_size), plan.adapter
     kept = tuned.recall(plan.target).get(subject(engines, size), {})
     listed = candidates(adapter, engines, size)
-    suited = (block for block in listed if for_block(plan, engines, block, qk_size, v_size).suits(adapter))
-    return next((block for block in listed if repr(block) in kept), None) or next(suited, listed[-1])
+    if masked or engines.qk.is_int8:  # which takes registers for each score
+        listed = [replace(block, n=16) if isinstance(block, MmaBlock) and block.lean else block for block in listed]
+    if tuned_blocks := [block for block in listed if repr(block) in kept]:
+        return tuned_blocks
+    needs = {block: for_block(plan, engines, block, qk_size, v_size) for block in listed}
+    suited = [block for block in listed if (needs[block].fits if block.lean else needs[block].suits)(adapter)]
+    return suited or listed[-1:]

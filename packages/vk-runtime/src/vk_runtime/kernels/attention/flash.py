@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from ..core import spills
 from ..core.arguments import Argument, Divisor, Index, Read
 from ..core.expression import Expression
 from ..core.integers import ceil_div
@@ -37,6 +38,17 @@ class Attention:
     """What queries and keys must be multiplied by: [*batch, 1, 1] or, in int8, one for every ROWS_PER_SCALE rows."""
 
 
+def _block(plan: Plan, engines: Engines, qk_size: int, v_size: int, masked: bool) -> Block:
+    def probe(trial: Plan, block: Block) -> None:
+        qk, v = trial.empty((1, 1024, qk_size), engines.qk.operand), trial.empty((1, 1024, v_size), engines.pv.operand)
+        scales = trial.empty((1, 1024 // ROWS_PER_SCALE, 1), torch.float32)
+        problem = Attention(qk, qk, v, None, False, 1.0, (scales, scales) if engines.qk.is_int8 else None)
+        flash(trial, engines, problem, trial.empty(v.shape, v.dtype), 1, block=block)
+
+    ranked = blocks.ranked(plan, engines, qk_size, v_size, masked)
+    return spills.first_in_registers(plan, (engines, qk_size, v_size), ranked, probe)
+
+
 def flash(
     plan: Plan,
     engines: Engines,
@@ -50,7 +62,7 @@ def flash(
     query, key, value, mask = problem.query, problem.key, problem.value, problem.mask
     *batch, queries, qk_size = query.shape
     keys, v_size = value.shape[-2:]
-    block = block or blocks.choose(plan, engines, qk_size, v_size)
+    block = block or _block(plan, engines, qk_size, v_size, mask is not None)
     workgroup, query_tiles = for_block(plan, engines, block, qk_size, v_size), ceil_div(queries, block.m)
 
     arguments: dict[str, Argument] = {

@@ -1,5 +1,6 @@
 // Flash attention on matrix cores. Each subgroup owns OWN_M fragments of queries, and the workgroup walks
-// the keys and values through shared memory, TILE_N at a time.
+// the keys and values through shared memory, TILE_N at a time. Where a whole head's outputs would not fit in registers,
+// V_PARTS subgroups compute the same scores, and each multiplies them by its own columns of V.
 //
 // A thread's elements lie in ROW_SLOTS rows, and SLOT_OF says which lie in the same. Vulkan does not say which other
 // threads share a row, so the usual path does nothing across threads: the row max is updated lazily, through shared
@@ -15,8 +16,9 @@
 const uint SLOT_OF[] = uint[](SLOT_OF_ELEMENTS), FIRST_IN_SLOT[] = uint[](FIRST_IN_SLOTS);
 const uint ROW_SLOTS = FIRST_IN_SLOT.length();
 const float HEADROOM = 8.0;
-const uint SUBGROUPS = THREADS / SUBGROUP_SIZE, OWN_M = TILE_M / SUBGROUPS / MMA_M;
-const uint KEY_FRAGMENTS = TILE_N / MMA_N, QK_STEPS = K_CHUNKS * CHUNK / MMA_K, V_FRAGMENTS = V_CHUNKS * 8 / MMA_N;
+const uint SUBGROUPS = THREADS / SUBGROUP_SIZE, SUBGROUPS_M = SUBGROUPS / V_PARTS, OWN_M = TILE_M / SUBGROUPS_M / MMA_M;
+const uint KEY_FRAGMENTS = TILE_N / MMA_N, QK_STEPS = K_CHUNKS * CHUNK / MMA_K;
+const uint V_FRAGMENTS = V_CHUNKS * 8 / MMA_N / V_PARTS;
 
 shared float coordinates[COORDINATES];
 #if !P_IN_REGISTERS
@@ -40,26 +42,24 @@ FloatAccumulator load_coordinates() {
     return found;
 }
 
-uint first_row(uint i) { return (i * SUBGROUPS + gl_SubgroupID) * MMA_M; }
+uint first_row(uint i) { return (i * SUBGROUPS_M + gl_SubgroupID / V_PARTS) * MMA_M; }
+uint first_column(uint v) { return (gl_SubgroupID % V_PARTS * V_FRAGMENTS + v) * MMA_N; }
 
 // Each subgroup's i-th fragment passes through shared memory at this quad, or stays there.
 uint queries_start(uint i) { return first_row(SHARED_QUERIES * i) * K_PITCH; }
 
-void load_query_fragment(out FragmentA fragment, uint i, uint k) {
-    coopMatLoad(fragment, tiles, queries_start(i) + k * MMA_K / CHUNK, K_PITCH, ROW_MAJOR);
-}
-
 void load_queries() {
-    const uint AT_ONCE = SUBGROUPS * MMA_M;
+    const uint AT_ONCE = SUBGROUPS_M * MMA_M;
     UNROLLED(i, OWN_M) {
         query_scales[i] = query_scale(first_query + first_row(i));
         EACH_CHUNK(load, AT_ONCE, K_CHUNKS,
             q_Row source = q_row(head, min(first_query + i * AT_ONCE + row, args.queries - 1));
             uvec4 words = OPERAND_WORDS(q, q_fetch(source, min(chunk * CHUNK, QK_SIZE - CHUNK)));
-            tiles[(SHARED_QUERIES * i * AT_ONCE + row) * K_PITCH + chunk] = chunk * CHUNK < QK_SIZE ? words : uvec4(0))
+            uint line = SHARED_QUERIES * i * AT_ONCE + row;
+            store_quad(0, K_PITCH, line, chunk, chunk * CHUNK < QK_SIZE ? words : uvec4(0)))
         if (SHARED_QUERIES == 1) continue;
         barrier();
-        UNROLLED(k, QK_STEPS) load_query_fragment(queries[i][k], i, k);
+        UNROLLED(k, QK_STEPS) load_a(queries[i][k], queries_start(i), K_PITCH, k);
         barrier();
     }
 }
@@ -73,7 +73,7 @@ void prefetch_keys(uint first_key) {
 void store_keys() {
     EACH_CHUNK(i, TILE_N, K_CHUNKS,
         bool in_range = QK_SIZE == K_CHUNKS * CHUNK || chunk * CHUNK < QK_SIZE;
-        tiles[K_START + row * K_PITCH + chunk] = in_range ? OPERAND_WORDS(k, k_chunks[i]) : uvec4(0))
+        store_quad(K_START, K_PITCH, row, chunk, in_range ? OPERAND_WORDS(k, k_chunks[i]) : uvec4(0)))
 }
 
 v_Chunk fetch_value(uint key, uint chunk) {
@@ -88,7 +88,7 @@ void prefetch_values(uint first_key) {
 }
 void store_values() { EACH_CHUNK(i, TILE_N, V_CHUNKS, tiles[V_START + row * V_PITCH + chunk] = v_halves(v_chunks[i])) }
 void load_values(out FragmentV values, uint j, uint v) {
-    coopMatLoad(values, tiles, V_START + j * MMA_N * V_PITCH + v * MMA_N / 8, V_PITCH, ROW_MAJOR);
+    coopMatLoad(values, tiles, V_START + j * MMA_N * V_PITCH + first_column(v) / 8, V_PITCH, ROW_MAJOR);
 }
 #else
 // A row-major B would be loaded an element at a time, so values are transposed as they are stored.
@@ -102,10 +102,16 @@ void prefetch_values(uint first_key) {
 void store_values() {
     EACH_CHUNK(i, V_CHUNKS, KEY_PAIRS,
         uint words[8] = interleaved(v_chunks[i][0], v_chunks[i][1]);
-        UNROLLED(e, 8) tiles[V_START + (row * 8 + e) * V_PITCH + chunk / 4][chunk % 4] = words[e])
+        uint word = swizzled_word(row * 8, chunk % 4);
+        UNROLLED(e, 8) tiles[V_START + (row * 8 + e) * V_PITCH + chunk / 4][word] = words[e])
 }
 void load_values(out FragmentV values, uint j, uint v) {
-    coopMatLoad(values, tiles, V_START + v * MMA_N * V_PITCH + j * MMA_N / 8, V_PITCH, COLUMN_MAJOR);
+    uint first = V_START + first_column(v) * V_PITCH;
+#if LOADS_BY_LANE
+    LOAD_BY_LANE(values, half_of, 2, first, V_PITCH, j)
+#else
+    coopMatLoad(values, tiles, first + j * MMA_N / 8, V_PITCH, COLUMN_MAJOR);
+#endif
 }
 #endif
 
@@ -114,10 +120,10 @@ void multiply_qk(uint first_key) {
     Accumulator sums[OWN_M][KEY_FRAGMENTS];
     UNROLLED(i, OWN_M) UNROLLED(j, KEY_FRAGMENTS) sums[i][j] = Accumulator(Sum(0));
     UNROLLED(k, QK_STEPS) {
-        if (SHARED_QUERIES == 1) UNROLLED(i, OWN_M) load_query_fragment(queries[i][k], i, k);
+        if (SHARED_QUERIES == 1) UNROLLED(i, OWN_M) load_a(queries[i][k], queries_start(i), K_PITCH, k);
         UNROLLED(j, KEY_FRAGMENTS) {
             FragmentB keys;
-            coopMatLoad(keys, tiles, K_START + j * MMA_N * K_PITCH + k * MMA_K / CHUNK, K_PITCH, COLUMN_MAJOR);
+            load_b(keys, K_START + j * MMA_N * K_PITCH, K_PITCH, k);
             UNROLLED(i, OWN_M) sums[i][j] = coopMatMulAdd(queries[i][k], keys, sums[i][j]);
         }
     }
@@ -189,6 +195,9 @@ Half p_element(uint i, uint j, uint e) {
     float p = exp2(INT8 == 1 && MASK == 0
         ? fma(score, descale[i][j] * exponent_scale, -most * exponent_scale)
         : (score * descale[i][j] - most) * exponent_scale);
+#if BF16_MATRIX && !ROUNDS_TO_BF16
+    p = uintBitsToFloat(floatBitsToUint(p) & 0xffff0000u);  // the conversion may truncate, so the sum must too
+#endif
     row_sum[i][SLOT_OF[e]] += p;
     return Half(p);
 }
@@ -209,6 +218,24 @@ FragmentP p_fragment(uint i, uint j) {
     return p;
 }
 
+#if COPIES_CARRIED_MATRICES
+// Each product starts from zero and is then added, so that no matrix instruction reads what the loop carries.
+void multiply_pv() {
+    UNROLLED(i, OWN_M) {
+        FragmentP p[KEY_FRAGMENTS];
+        UNROLLED(j, KEY_FRAGMENTS) p[j] = p_fragment(i, j);
+        UNROLLED(v, V_FRAGMENTS) {
+            FloatAccumulator product = FloatAccumulator(0.0);
+            UNROLLED(j, KEY_FRAGMENTS) {
+                FragmentV values;
+                load_values(values, j, v);
+                product = coopMatMulAdd(p[j], values, product);
+            }
+            outputs[i][v] += product;
+        }
+    }
+}
+#else
 void multiply_pv() {
     UNROLLED(j, KEY_FRAGMENTS) {
         FragmentP p[OWN_M];
@@ -220,24 +247,27 @@ void multiply_pv() {
         }
     }
 }
+#endif
 
 // Values load while keys are multiplied, and the next keys while values are, so the two share their registers.
 void attend_to_tile(uint first_key, bool may_mask) {
+    if (LEAN == 1) prefetch_keys(first_key);
     store_keys();
-    prefetch_values(first_key);
+    if (LEAN == 0) prefetch_values(first_key);
     barrier();
     multiply_qk(first_key);
     if (may_mask && needs_masking(first_key)) apply_mask(first_key);
     update_row_max();
+    if (LEAN == 1) prefetch_values(first_key);
     store_values();
-    if (first_key + TILE_N < end_key) prefetch_keys(first_key + TILE_N);
+    if (LEAN == 0 && first_key + TILE_N < end_key) prefetch_keys(first_key + TILE_N);
     barrier();
     multiply_pv();
 }
 
 void main() {
     for (uint place = thread; place < COORDINATES; place += THREADS) coordinates[place] = float(place);
-    prefetch_keys(0);
+    if (LEAN == 0) prefetch_keys(0);
     load_queries();
     UNROLLED(i, OWN_M) {
         UNROLLED(slot, ROW_SLOTS) row_max[i][slot] = -LARGEST_FLOAT;
@@ -259,6 +289,6 @@ void main() {
         strip[0] = outputs[i][v];
         EACH_ELEMENT(e) strip[0][e] = normalised(strip[0][e], row_sum[i][SLOT_OF[e]]);
         stage_strip(strip, scratch);
-        store_strip(scratch, output_corner(), uvec2(v * MMA_N, first_row(i)), end, output_pitch);
+        store_strip(scratch, output_corner(), uvec2(first_column(v), first_row(i)), end, output_pitch);
     }
 }

@@ -32,12 +32,13 @@ bool in_head(uint k, uint chunk) { return QK_SIZE % TILE_K == 0 || k + chunk * C
 
 void multiply_qk(uint first_key) {
     clear_accumulators();
-    prefetch_qk(first_key, 0);
+    if (LEAN == 0) prefetch_qk(first_key, 0);
     [[dont_unroll]] for (uint k = 0; k < QK_SIZE; k += TILE_K) {
+        if (LEAN == 1) prefetch_qk(first_key, k);
         EACH_CHUNK(i, TILE_M, CHUNKS, STORE_CHUNK(q, a, row, chunk, q_chunks[i], in_head(k, chunk)))
         EACH_CHUNK(i, TILE_N, CHUNKS, STORE_CHUNK(k, b, row, chunk, k_chunks[i], in_head(k, chunk)))
         barrier();
-        if (k + TILE_K < QK_SIZE) prefetch_qk(first_key, k + TILE_K);
+        if (LEAN == 0 && k + TILE_K < QK_SIZE) prefetch_qk(first_key, k + TILE_K);
         multiply_tiles();
         barrier();
     }
@@ -113,7 +114,12 @@ void reduce_rows(inout float values[OWN_M], bool sum) {
     barrier();
     UNROLLED(run, OWN_M / 4) {
         vec4 reduced = vec4(sum ? 0.0 : -INFINITY);
-        UNROLLED(other, WORKERS_N) {
+#if LEAN
+        [[dont_unroll]]  // or the compiler keeps each of these addresses in a register, for multiply_slice()
+#else
+        [[unroll]]
+#endif
+        for (uint other = 0; other < WORKERS_N; other++) {
             vec4 theirs = uintBitsToFloat(tiles[other * P_PITCH + run * WORKERS_M + thread_m]);
             reduced = sum ? reduced + theirs : max(reduced, theirs);
         }
@@ -151,12 +157,13 @@ void main() {
 
     for (uint first_key = 0; first_key < end_key; first_key += TILE_N) {
         multiply_qk(first_key);
-        prefetch_values(first_key, 0);
+        if (LEAN == 0) prefetch_values(first_key, 0);
         softmax(first_key);
         [[dont_unroll]] for (uint slice = 0; slice < SLICES; slice++) {
+            if (LEAN == 1) prefetch_values(first_key, slice);
             store_slice(slice);
             barrier();
-            if (slice + 1 < SLICES) prefetch_values(first_key, slice + 1);
+            if (LEAN == 0 && slice + 1 < SLICES) prefetch_values(first_key, slice + 1);
             UNROLLED(pass, OWN_RUNS / RUNS_AT_ONCE) multiply_slice(pass * RUNS_AT_ONCE);
             barrier();
         }

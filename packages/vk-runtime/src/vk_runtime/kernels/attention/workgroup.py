@@ -40,6 +40,10 @@ class MmaBlock:
     subgroups: int
     shared_queries: bool = False
     """Queries stay in shared memory and are loaded for each tile of keys, which spares their registers."""
+    lean: bool = False
+    """Spares registers at some cost in time: nothing is prefetched."""
+    v_parts: int = 1
+    """This many subgroups take the same queries, and share out the columns of their outputs."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class SimtBlock:
     """Of the scores: m queries by n keys."""
     slice: int = 16
     """How many words of each row of P are multiplied by V at a time."""
+    lean: bool = False
 
     @property
     def m(self) -> int:
@@ -73,12 +78,12 @@ def _mma(plan: Plan, engines: Engines, block: MmaBlock, qk_size: int, v_size: in
         matrix_shape(plan.adapter, engines.qk),
         chunk_length(plan.adapter, engines.qk),
     )
-    k_chunks, v_chunks = round_up(qk_size, shape.k) // qk_chunk, round_up(v_size, shape.n) // CHUNK
+    k_chunks, v_chunks = round_up(qk_size, shape.k) // qk_chunk, round_up(v_size, shape.n * block.v_parts) // CHUNK
     v_rows, v_pitch = (block.n, v_chunks + 1) if adapter.transposing_loads else (v_chunks * CHUNK, block.n // CHUNK + 1)
     k_start = block.m * (k_chunks + 1) if block.shared_queries else 0
     v_start = k_start + block.n * (k_chunks + 1)
     scratch_start, (staged, strip) = v_start + v_rows * v_pitch, staging(shape, 1)
-    quads = max(scratch_start + block.subgroups * staged, block.subgroups * shape.m * (k_chunks + 1))
+    quads = max(scratch_start + block.subgroups * staged, block.subgroups // block.v_parts * shape.m * (k_chunks + 1))
     (in_registers, slots), p_pitch = fragments.layout(plan, engines.pv), shape.n + CHUNK
     coordinates, staged_p = shape.m * shape.n, 0 if in_registers else shape.m * p_pitch
     layout: dict[str, Define] = {
@@ -91,9 +96,13 @@ def _mma(plan: Plan, engines: Engines, block: MmaBlock, qk_size: int, v_size: in
         "TILE_N": block.n,
         "K_CHUNKS": k_chunks,
         "K_PITCH": k_chunks + 1,
-        "SPLITS_LOOP": v_size > _LARGEST_LIGHT_HEAD and adapter.kind != "cpu",  # which takes long to compile it
+        "SPLITS_LOOP": v_size > _LARGEST_LIGHT_HEAD and adapter.kind != "cpu" and not block.lean,
         "K_START": k_start,
         "SHARED_QUERIES": block.shared_queries,
+        "LEAN": block.lean,
+        "V_PARTS": block.v_parts,
+        "COPIES_CARRIED_MATRICES": adapter.copies_carried_matrices,
+        "ROUNDS_TO_BF16": adapter.rounds_to_bf16,
         "V_CHUNKS": v_chunks,
         "V_PITCH": v_pitch,
         "V_START": v_start,
@@ -108,7 +117,7 @@ def _mma(plan: Plan, engines: Engines, block: MmaBlock, qk_size: int, v_size: in
     return Workgroup(
         threads=block.subgroups * adapter.matrix_subgroup_size,
         shared_quads=quads + ceil_div(4 * coordinates + 2 * block.subgroups * staged_p, QUAD_BYTES),
-        accumulators=block.m * (block.n + v_size),
+        accumulators=block.m * (block.v_parts * block.n + v_size),
         widest_store=8,
         defines=engines.pv.defines | coopmat_defines(adapter, engines.pv) | strip | layout,
         subgroup_size=adapter.matrix_subgroup_size,
@@ -123,6 +132,7 @@ def _simt(plan: Plan, engines: Engines, block: SimtBlock, v_size: int) -> Workgr
     quads = max(scores.shared_quads, block.slice * (p_pitch + v_pitch))
     layout = {
         "SLICE": block.slice,
+        "LEAN": block.lean,
         "OWN_OUTPUTS": columns // tile.workers_n,
         "P_PITCH": p_pitch,
         "V_PITCH": v_pitch,

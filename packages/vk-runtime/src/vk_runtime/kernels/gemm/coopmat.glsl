@@ -30,6 +30,46 @@
 
 shared uvec4 tiles[SHARED_QUADS];
 
+// An operand lies in lines: A by rows, and B by columns. With LOADS_BY_LANE, 16 lines are read at once and 8 bytes at a
+// time. So that these reach all the banks, the second 8 lines hold each quad with its halves swapped.
+uint swizzled_word(uint line, uint word) {
+    return LOADS_BY_LANE == 1 ? (word / 2 ^ line / 8 & 1) * 2 + word % 2 : word;
+}
+
+void store_quad(uint first, uint pitch, uint line, uint quad, uvec4 words) {
+    if (LOADS_BY_LANE == 0) tiles[first + line * pitch + quad] = words;
+    else UNROLLED(word, 4) tiles[first + line * pitch + quad][swizzled_word(line, word)] = words[word];
+}
+
+// Loads the `step`-th fragment along K. Its lines start at quad `first`, and are `pitch` apart.
+#if LOADS_BY_LANE
+// On AMD's matrix cores, lanes n and n + 16 hold line n: all 16 elements on RDNA3, and 8 each on RDNA4.
+uint lane_word(uint first, uint pitch, uint step, uint length, uint per_word, uint word) {
+    uint line = gl_SubgroupInvocationID % 16, upper = length == 8 ? gl_SubgroupInvocationID / 16 : 0;
+    uint quad = first + line * pitch + step * 4 / per_word + (per_word == 2 ? upper + word / 4 : 0);
+    return tiles[quad][swizzled_word(line + (per_word == 4 ? 8 * upper : 0), word % 4)];
+}
+#if BF16_MATRIX
+#extension GL_EXT_shader_explicit_arithmetic_types_int16 : require
+Half half_of(uint word, uint e) { return uintBitsToBFloat16EXT(unpackUint2x16(word)[e]); }
+#else
+Half half_of(uint word, uint e) { return unpackFloat2x16(word)[e]; }
+#endif
+#if INT8
+#define operand_of(word, e) unpack8(int(word))[e]
+#else
+#define operand_of half_of
+#endif
+#define LOAD_BY_LANE(fragment, element_of, per_word, first, pitch, step) UNROLLED(e, fragment.length()) { \
+    fragment[e] = element_of(lane_word(first, pitch, step, fragment.length(), per_word, e / per_word), e % per_word); \
+}
+#define LOAD_FRAGMENT(fragment, order) LOAD_BY_LANE(fragment, operand_of, (2 + 2 * INT8), first, pitch, step)
+#else
+#define LOAD_FRAGMENT(fragment, order) coopMatLoad(fragment, tiles, first + step * MMA_K / CHUNK, pitch, order);
+#endif
+void load_a(out FragmentA a, uint first, uint pitch, uint step) { LOAD_FRAGMENT(a, ROW_MAJOR) }
+void load_b(out FragmentB b, uint first, uint pitch, uint step) { LOAD_FRAGMENT(b, COLUMN_MAJOR) }
+
 // A strip is STRIP_FRAGMENTS accumulators side by side. Vulkan does not say which thread holds which of their elements,
 // so they are staged in shared memory, at a `scratch` that only this subgroup uses, and read back in runs of WIDTH.
 const uint STRIP_COLUMNS = STRIP_FRAGMENTS * MMA_N;

@@ -50,7 +50,7 @@ class Engine:
 
 
 FMA = Engine("fp32 FMA", torch.float32, 1, lambda adapter: True)
-PACKED_FP16 = Engine("packed fp16", torch.float16, 1.7, lambda adapter: adapter.fp16_arithmetic)
+PACKED_FP16 = Engine("packed fp16", torch.float16, 1.7, lambda adapter: adapter.packed_fp16)
 DOT2 = Engine("fp16 dot2", torch.float16, 2, lambda adapter: adapter.fp16_dot)
 DOT4 = Engine("int8 dot4", torch.int8, 3, lambda adapter: adapter.int8_dot)
 FP16_MATRIX = Engine("fp16 matrix cores", torch.float16, 5, lambda adapter: bool(adapter.matrix_shape), True)
@@ -83,6 +83,9 @@ def speed(plan: Plan, engine: Engine) -> float:
 def usable(plan: Plan, *kinds: str) -> list[Engine]:
     """Those that the device offers, less any that has failed: in one of these kinds of kernel, or altogether."""
     failed = {name for name, kind in plan.target.dropped if kind is None or kind in kinds}
+    shape = plan.adapter.matrix_shape
+    if "attention" in kinds and shape and shape.n != shape.k:  # as on Arc A, where scores cannot become an A fragment
+        failed |= {FP16_MATRIX.name, BF16_MATRIX.name}
     return [
         engine for engine in ENGINES if engine is FMA or (engine.offered(plan.adapter) and engine.name not in failed)
     ]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from ..core import spills
 from ..core.arguments import Argument, Divisor, Read
 from ..core.expression import Expression, applied_to
 from ..core.integers import ceil_div, round_up
@@ -14,8 +15,9 @@ from ..core.view import View
 from . import cost_model, tiles
 from .cost_model import Problem, Schedule
 from .engines import Engine
-from .loader import CHUNK, Loader
-from .workgroup import for_tile
+from .loader import CHUNK, Loader, strided
+from .quantize import int8_loader
+from .workgroup import Tile, for_tile
 
 MOST_GEMV_ROWS = 4
 _SWIZZLE = 8  # tiles along M that run together
@@ -55,9 +57,7 @@ def gemm(
         )
         return
 
-    tile, splits = (
-        schedule or cost_model.choose(problem, tiles.in_use(plan, engine), engine, plan.adapter.compute_units)[1]
-    )
+    tile, splits = schedule or _schedule(plan, engine, problem)
     workgroup = for_tile(plan.adapter, engine, tile)
     split_k = round_up(ceil_div(k, splits), tile.k)
     splits, tiles_m, tiles_n = ceil_div(k, split_k), ceil_div(m, tile.m), ceil_div(n, tile.n)
@@ -87,6 +87,21 @@ def gemm(
     else:
         plan.launch(kernel, partials := plan.empty((splits, out.count), torch.float32))
         plan.launch(_split_k_reduction(partials, kind), out, epilogue)
+
+
+def _schedule(plan: Plan, engine: Engine, problem: Problem) -> Schedule:
+    """The quickest by the cost model, of those whose tile does not spill."""
+
+    def probe(trial: Plan, tile: Tile) -> None:
+        size = 1024
+        operand = (int8_loader if engine.is_int8 else strided)(trial.empty((size, size), engine.operand))
+        out = trial.empty((size, size), torch.float16)
+        gemm(trial, engine, operand, operand, Problem(1, size, size, size), out, schedule=Schedule(tile))
+
+    costs, units = tiles.in_use(plan, engine), plan.adapter.compute_units
+    timed = [cost_model.choose(problem, {tile: cost}, engine, units) for tile, cost in costs.items()]
+    ranked = {schedule.tile: schedule for _, schedule in sorted(timed, key=lambda option: option[0])}
+    return ranked[spills.first_in_registers(plan, engine, list(ranked), probe)]
 
 
 def _gemv(

@@ -10,25 +10,31 @@ uint subgroup_n = gl_SubgroupID / WORKERS_M * (TILE_N / WORKERS_N);
 
 const bool ALWAYS_PREFETCHES = false;
 
-// Eight threads store at once. Where they cover two rows, those lie four apart, and so in different banks.
-uint swizzled_row(uint row) { return TILE_K / CHUNK == 4 ? row & ~7u | (row & 1) << 2 | row >> 1 & 3 : row; }
+// Neighbouring threads store at once, so the rows that they cover are chosen to lie in different banks.
+uint swizzled_row(uint row) {
+    const uint CHUNKS = TILE_K / CHUNK;
+    if (LOADS_BY_LANE == 1) {  // sixteen threads, half a quad each
+        uint together = CHUNKS == 4 ? 4 : CHUNKS == 8 ? 2 : 1;
+        return row & ~15u | row % together * (16 / together) | row % 16 / together;
+    }
+    return CHUNKS == 4 ? row & ~7u | (row & 1) << 2 | row >> 1 & 3 : row;  // eight threads, a quad each
+}
 
 // Stores what `loader` fetched in the tile of `operand`, which is a or b.
 const uint a_START = 0, b_START = B_START;
 #define STORE_CHUNK(loader, operand, row, chunk, fetched, in_range) \
-    tiles[operand##_START + (row) * PITCH + chunk] = in_range ? OPERAND_WORDS(loader, fetched) : uvec4(0);
+    store_quad(operand##_START, PITCH, row, chunk, in_range ? OPERAND_WORDS(loader, fetched) : uvec4(0));
 
 void clear_accumulators() { UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) accumulators[i][j] = Accumulator(Sum(0)); }
 
 void multiply_tiles() {
     uint a_first = subgroup_m * PITCH, b_first = B_START + subgroup_n * PITCH;
     UNROLLED(k, TILE_K / MMA_K) {
-        uint step = k * MMA_K / CHUNK;
         FragmentA a[OWN_M];
-        UNROLLED(i, OWN_M) coopMatLoad(a[i], tiles, a_first + i * MMA_M * PITCH + step, PITCH, ROW_MAJOR);
+        UNROLLED(i, OWN_M) load_a(a[i], a_first + i * MMA_M * PITCH, PITCH, k);
         UNROLLED(j, OWN_N) {
             FragmentB b;
-            coopMatLoad(b, tiles, b_first + j * MMA_N * PITCH + step, PITCH, COLUMN_MAJOR);
+            load_b(b, b_first + j * MMA_N * PITCH, PITCH, k);
             UNROLLED(i, OWN_M) accumulators[i][j] = coopMatMulAdd(a[i], b, accumulators[i][j]);
         }
     }

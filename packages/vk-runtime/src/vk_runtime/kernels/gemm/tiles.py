@@ -9,6 +9,8 @@ from .cost_model import TileCost
 from .engines import DOT4, INT8_MATRIX, PACKED_FP16, Engine
 from .workgroup import Tile, for_tile
 
+_ACCUMULATORS_OF_TIMED_CARDS = 128
+
 # Fitted to the times of an H100 and an H200. Each device takes those that suit its registers and shared memory.
 _SIMT = {
     Tile(m=128, n=64, k=16, workers_m=16, workers_n=8): TileCost(1.0, 1.25, 8),
@@ -47,7 +49,37 @@ _INT8_MMA = {
     Tile(m=64, n=64, k=128, workers_m=2, workers_n=2): TileCost(0.62, 1.9, 145),
     Tile(m=128, n=128, k=64, workers_m=4, workers_n=4): TileCost(0.54, 1.0, 220),
 }
+# Not timed. These come from the instruction counts of AMD's and Intel's compilers, with the costs of similar tiles.
+# The longer K halves what flushing to fp32 costs, and the threads are as many as keep a unit of AMD's busy.
+_PACKED_FP16_LONG = {Tile(m=128, n=64, k=64, workers_m=32, workers_n=8): TileCost(1.02, 1.45, 20)}
+# Where a thread has few registers. dot4 takes twice the K.
+_LEAN_SIMT = {
+    Tile(m=128, n=64, k=16, workers_m=16, workers_n=16): TileCost(1.0, 1.25, 8),
+    Tile(m=64, n=64, k=16, workers_m=16, workers_n=8): TileCost(0.95, 1.4, 8),
+    Tile(m=32, n=32, k=16, workers_m=8, workers_n=8): TileCost(0.69, 2.15, 8),
+    Tile(m=128, n=16, k=16, workers_m=32, workers_n=4): TileCost(0.56, 1.85, 8),
+}
+# By the width of a subgroup, where that is less than 32. int8 takes twice the K.
+_NARROW_MMA = {
+    16: {
+        Tile(m=128, n=128, k=32, workers_m=8, workers_n=4): TileCost(1.0, 1.0, 35),
+        Tile(m=64, n=64, k=32, workers_m=8, workers_n=2): TileCost(0.65, 1.3, 15),
+        Tile(m=128, n=16, k=32, workers_m=16, workers_n=1): TileCost(0.35, 1.2, 25),
+    },
+    8: {
+        Tile(m=128, n=64, k=32, workers_m=8, workers_n=8): TileCost(1.0, 1.0, 35),
+        Tile(m=64, n=32, k=32, workers_m=4, workers_n=4): TileCost(0.7, 1.3, 15),
+    },
+}
 # What tuning tries as well.
+_MORE_NARROW_MMA = [
+    Tile(m=128, n=128, k=64, workers_m=8, workers_n=4),
+    Tile(m=128, n=128, k=32, workers_m=8, workers_n=8),
+    Tile(m=128, n=128, k=16, workers_m=8, workers_n=8),
+    Tile(m=256, n=128, k=32, workers_m=16, workers_n=4),
+    Tile(m=128, n=64, k=64, workers_m=8, workers_n=4),
+    Tile(m=64, n=64, k=32, workers_m=4, workers_n=4),
+]
 _MORE_SIMT = [
     Tile(m=128, n=128, k=16, workers_m=16, workers_n=16),
     Tile(m=128, n=128, k=32, workers_m=16, workers_n=16),
@@ -102,22 +134,43 @@ _SOFTWARE_SIMT = [
 _SOFTWARE_MMA = [Tile(m=32, n=32, k=32, workers_m=4, workers_n=4), Tile(m=64, n=64, k=8, workers_m=4, workers_n=4)]
 
 
-def _listed(engine: Engine) -> tuple[dict[Tile, TileCost], list[Tile], list[Tile]]:
-    """The defaults, what tuning adds, and those for a software driver."""
+def _listed(adapter: Adapter, engine: Engine) -> tuple[dict[Tile, TileCost], list[Tile]]:
+    """The defaults, and what tuning adds."""
+
+    def for_operand(tile: Tile) -> Tile:
+        return replace(tile, k=2 * tile.k) if engine.is_int8 else tile
+
     if engine is PACKED_FP16:
-        return _PACKED_FP16, _MORE_PACKED_FP16, _SOFTWARE_SIMT
-    if engine is DOT4:
-        return _DOT4, _MORE_DOT4, [replace(tile, k=2 * tile.k) for tile in _SOFTWARE_SIMT]
-    if engine is INT8_MATRIX:
-        return _INT8_MMA, _MORE_INT8_MMA, _SOFTWARE_MMA
-    return (_MMA, _MORE_MMA, _SOFTWARE_MMA) if engine.matrix_cores else (_SIMT, _MORE_SIMT, _SOFTWARE_SIMT)
+        ample = adapter.accumulators_per_thread >= _ACCUMULATORS_OF_TIMED_CARDS
+        return _PACKED_FP16 if ample else _PACKED_FP16_LONG | _PACKED_FP16, _MORE_PACKED_FP16
+    if not engine.matrix_cores:
+        defaults, more = (_DOT4, _MORE_DOT4) if engine is DOT4 else (_SIMT, _MORE_SIMT)
+        lean = {for_operand(tile): cost for tile, cost in _LEAN_SIMT.items()}
+        return (lean, [*defaults, *more]) if adapter.few_registers else (defaults, more)
+    if narrow := _NARROW_MMA.get(size := adapter.matrix_subgroup_size):
+        more = [for_operand(tile) for tile in _MORE_NARROW_MMA if tile.n // tile.workers_n >= size]
+        return {for_operand(tile): cost for tile, cost in narrow.items()}, more
+    return (_INT8_MMA, _MORE_INT8_MMA) if engine is INT8_MATRIX else (_MMA, _MORE_MMA)
+
+
+def _defaults(adapter: Adapter, engine: Engine) -> dict[Tile, TileCost]:
+    """Those that suit the device. One that takes too much shared memory may suit it with half the K."""
+    found: dict[Tile, TileCost] = {}
+    for tile, cost in _listed(adapter, engine)[0].items():
+        if not for_tile(adapter, engine, tile).leaves_room(adapter):
+            tile = replace(tile, k=tile.k // 2)
+        if for_tile(adapter, engine, tile).suits(adapter):
+            found.setdefault(tile, cost)
+    return found
 
 
 def candidates(adapter: Adapter, engine: Engine) -> list[Tile]:
-    defaults, more, software = _listed(engine)
     if adapter.kind == "cpu":
-        return software
-    return [tile for tile in (*defaults, *more) if for_tile(adapter, engine, tile).fits(adapter)]
+        software = _SOFTWARE_MMA if engine.matrix_cores else _SOFTWARE_SIMT
+        return [replace(tile, k=2 * tile.k) for tile in software] if engine is DOT4 else software
+    listed, more = _listed(adapter, engine)
+    every = dict.fromkeys([*listed, *_defaults(adapter, engine), *more])
+    return [tile for tile in every if for_tile(adapter, engine, tile).fits(adapter)]
 
 
 def subject(engine: Engine) -> str:
@@ -133,4 +186,4 @@ def in_use(plan: Plan, engine: Engine) -> dict[Tile, TileCost]:
             return found
     if adapter.kind == "cpu":
         return {candidates(adapter, engine)[0]: TileCost(1, 1, 0)}
-    return {tile: cost for tile, cost in _listed(engine)[0].items() if for_tile(adapter, engine, tile).suits(adapter)}
+    return _defaults(adapter, engine)

@@ -48,9 +48,14 @@ class Workgroup:
     def fits(self, adapter: Adapter) -> bool:
         return self.shared_quads * QUAD_BYTES <= adapter.shared_memory and self.threads <= adapter.max_threads
 
+    def leaves_room(self, adapter: Adapter) -> bool:
+        """For another workgroup on its compute unit."""
+        return self.shared_quads * QUAD_BYTES <= adapter.shared_memory_budget
+
     def suits(self, adapter: Adapter) -> bool:
         """Whether it may be chosen without having been timed."""
-        return self.fits(adapter) and self.accumulators <= self.threads * adapter.accumulators_per_thread
+        registers = self.accumulators <= self.threads * adapter.accumulators_per_thread
+        return self.fits(adapter) and self.leaves_room(adapter) and registers
 
 
 def matrix_shape(adapter: Adapter, engine: Engine) -> MatrixShape:
@@ -84,6 +89,7 @@ def coopmat_defines(adapter: Adapter, engine: Engine) -> dict[str, Define]:
         "MMA_K": shape.k,
         "SUBGROUP_SIZE": adapter.matrix_subgroup_size,
         "SUBGROUP_BARRIERS": adapter.subgroup_barriers,
+        "LOADS_BY_LANE": adapter.loads_fragments_by_lane,
         "BF16_MATRIX": engine.operand == torch.bfloat16,
     }
 
