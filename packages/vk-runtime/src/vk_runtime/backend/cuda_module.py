@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -125,11 +124,17 @@ def _memory_summary(device: Any = None, abbreviated: bool = False) -> str:
     return "\n".join(f"{name}: {count >> 20} MiB" for name, count in _memory_stats(device).items())
 
 
+def _set_device(device: Any) -> None:
+    """Checks that the device exists. It does not become the current one."""
+    with module.device(device):
+        pass
+
+
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def for_everyone() -> dict[str, Callable[..., Any]]:
+def for_everyone() -> dict[str, Any]:
     """What a library calls once it has been handed a device named "cuda"."""
     same = "current_device empty_cache max_memory_allocated mem_get_info memory_allocated memory_reserved synchronize"
     return {name: getattr(module, name) for name in same.split()} | {
@@ -138,7 +143,7 @@ def for_everyone() -> dict[str, Callable[..., Any]]:
         "max_memory_reserved": _max_memory_reserved,
         "memory_stats": _memory_stats,
         "memory_summary": _memory_summary,
-        "set_device": lambda device: device == -1 or _nothing(device_of(device)),
+        "set_device": _set_device,
         "device": module.device,
     }
 

@@ -15,12 +15,15 @@ class StandIn:
         functools.update_wrapper(self, stock)
         self._stock = stock
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
     @classmethod
     def replace(cls, owner: Any, *names: str) -> None:
         for name in names:
             stand_in: Any = cls(getattr(owner, name))
             if isinstance(owner, type):
-                stand_in.__class__ = _as_method(cls)
+                stand_in.__class__ = _as_method(cls)  # type: ignore[arg-type]
             else:
                 private.make_scriptable(stand_in, f"aten::{stand_in.__name__}")
             setattr(owner, name, stand_in)
