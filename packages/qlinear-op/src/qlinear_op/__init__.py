@@ -1,6 +1,6 @@
 """Products with packed low-bit weights. Importing this registers `torch.ops.qlinear` and the Vulkan device.
 
-Without the runtime, the package is its formats and their decoders for the CPU: `formats`, `reference`, `gguf_header`.
+Without the runtime, the package is its formats and their readers for the CPU: `formats`, `reference` and `gguf_*`.
 """
 
 from importlib.util import find_spec

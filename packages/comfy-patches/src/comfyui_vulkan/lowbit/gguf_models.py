@@ -17,13 +17,14 @@ from comfyui_vulkan.lowbit.gguf_file import GGUFFile
 from comfyui_vulkan.lowbit.gguf_layers import loading_gguf
 from comfyui_vulkan.lowbit.gguf_shapes import recognisable
 from comfyui_vulkan.lowbit.weights import FP8
+from qlinear_op.gguf_names import ARCHITECTURES
 
 _VISION_PARTS = ("visual", "vision_model")
 
 
 def load_diffusion_model(path: str, model_options: dict[str, Any] | None = None, disable_dynamic: bool = False) -> Any:
     file = GGUFFile(path)
-    if file.architecture in gguf_text.ARCHITECTURES:
+    if file.architecture in ARCHITECTURES:
         raise ValueError(f"{file.name} is a text encoder. Load it with the node for GGUF text encoders.")
     options = dict(model_options or {})
     if options.get("dtype") in FP8:  # the file is smaller than that already
