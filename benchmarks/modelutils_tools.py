@@ -23,6 +23,7 @@ from safetensors.torch import save_file
 from unifiedefficientloader import IncrementalSafetensorsWriter
 
 import modelutils as mu
+from modelutils.allocator import reuse_freed_memory
 from modelutils.maths.lowrank import Truncation, factorise
 from modelutils.maths.modes import MODES
 from testbed.seeded import weights
@@ -165,7 +166,11 @@ def _seconds(work: Work, output: Path) -> float:
 
 
 def speed(folder: Path, arguments: argparse.Namespace) -> None:
-    """A first round on a GPU includes compiling whatever kernels are not cached yet."""
+    """A first round on a GPU includes compiling whatever kernels are not cached yet.
+
+    The allocator is set as the command sets it, for sd-mecha too.
+    """
+    reuse_freed_memory()
     end = time.monotonic() + arguments.seconds
     for name, tool in jobs(folder, sdxl_shapes(arguments.share), arguments.only):
         sides: dict[str, Work] = {device: partial(tool.run, device=device) for device in arguments.devices}
@@ -188,6 +193,7 @@ def _status(name: str) -> int:
 
 
 def _peak_here(tool: mu.Tool, output: Path) -> int:
+    reuse_freed_memory()
     imports = _status("VmRSS")
     _seconds(tool.run, output)
     return _status("VmHWM") - imports

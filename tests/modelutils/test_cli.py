@@ -84,7 +84,7 @@ PAUSED = """
 import sys, time
 from modelutils import cli, pipeline
 pipeline._results = lambda *arguments: print("working", flush=True) or time.sleep(60)
-sys.exit(cli.main())
+sys.exit(cli.command())
 """
 
 

@@ -35,8 +35,9 @@ def settings(**fields):
     return {f"{LAYER}.comfy_quant": torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)}
 
 
-def write_gguf(path, tensors, kind):
-    writer = gguf.GGUFWriter(path, "flux")
+def write_gguf(path, tensors, kind, architecture="flux"):
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_head_count(2)
     for key, value in tensors.items():
         stored = kind if value.ndim > 1 else gguf.GGMLQuantizationType.F32
         writer.add_tensor(key, gguf.quantize(value.numpy(), stored), raw_dtype=stored)
@@ -97,13 +98,26 @@ def test_every_format_is_an_input_to_every_tool(packed, save, run, tmp_path):
     assert error(run(Convert(kept.path, dtype="fp32"))[KEY], weight) < 0.003
 
 
+@pytest.mark.parametrize("architecture", ["qwen3", "llama", "gemma2"])
+def test_a_gguf_text_encoder_is_read_as_it_was_before_llama_cpp_converted_it(architecture, run, tmp_path):
+    weight, norm = torch.randint(-127, 128, SHAPE).float().index_fill(1, torch.arange(0, 256, 32), 127), torch.ones(3)
+    paired = weight.view(2, 2, 8, -1).transpose(1, 2).reshape(SHAPE) if architecture == "llama" else weight
+    stored = {"token_embd.weight": weight, "blk.0.attn_q.weight": paired}
+    stored["output_norm.weight"] = norm + (architecture == "gemma2")
+    path = write_gguf(tmp_path / "text.gguf", stored, gguf.GGMLQuantizationType.Q8_0, architecture)
+    decoded = run(Convert(path, dtype="fp32"))
+    for name, value in {"embed_tokens": weight, "layers.0.self_attn.q_proj": weight, "norm": norm}.items():
+        same_bytes(decoded[f"model.{name}.weight"], value)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_what_cannot_be_done_to_a_gguf_file_is_refused(save, run, tmp_path):
     kind = gguf.GGMLQuantizationType.Q8_0
     path = write_gguf(tmp_path / "model.gguf", {KEY: torch.randn(SHAPE), "norm.weight": torch.ones(3)}, kind)
     for tool in (Prune(path, discard="norm"), LoraApply(path, [save(pair(shape=SHAPE))], requantize=True)):
         with pytest.raises(ModelUtilsError, match="modelutils convert"):
             run(tool)
-    with pytest.raises(ModelUtilsError, match="text encoder"):
+    with pytest.raises(ModelUtilsError, match="language model of the kind flux"):
         run(Convert(write_gguf(tmp_path / "t5.gguf", {"token_embd.weight": torch.randn(SHAPE)}, kind)))
     with pytest.raises(ModelUtilsError, match=r"must end in \.gguf"):
         run(Convert(path, dtype="Q4_K"))

@@ -1,5 +1,5 @@
 import sys
 
-from modelutils.cli import main
+from modelutils.cli import command
 
-sys.exit(main())
+sys.exit(command())

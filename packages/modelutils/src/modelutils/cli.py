@@ -15,6 +15,7 @@ from typing import Any
 from tqdm import tqdm
 
 from modelutils import TOOLS, ModelUtilsError, Tool
+from modelutils.allocator import reuse_freed_memory
 from modelutils.tools.options import Choice, File, Files, Flag, Lines, PerInput, Variants
 from modelutils.tools.tool import Declared, declared
 
@@ -157,3 +158,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `modelutils inspect FILE | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
+
+
+def command() -> int:
+    """`main`, in a process of its own."""
+    reuse_freed_memory()
+    return main()

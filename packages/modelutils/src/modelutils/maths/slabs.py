@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _CPU_SLAB = max(1 << 18, torch.get_num_threads() << 16)  # elements: a few of these stay in the cores' caches
-_GPU_SLAB = 1 << 22  # enough to hide the cost of a launch
+_GPU_SLAB = 1 << 24  # enough to hide the cost of a launch
 _FP16 = torch.finfo(torch.float16)
 
 

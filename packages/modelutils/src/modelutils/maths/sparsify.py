@@ -13,7 +13,9 @@ from modelutils.maths.slabs import Matrix, slabs
 
 # Masks are floats of 0 and 1, made in place by `ge_` and its kin: PyTorch is several times slower with booleans.
 
-_DRAWS_PER_THREAD = 1 << 20  # fewer would not pay for starting it
+_DRAWS_PER_THREAD = 1 << 18  # fewer would not pay for waking it
+_THREADS = min(8, os.cpu_count() or 1)
+_drawers = ThreadPoolExecutor(_THREADS, "modelutils-noise")
 _SAMPLE = 1 << 15
 
 
@@ -26,16 +28,16 @@ class Noise:
 
     def __call__(self, like: Tensor) -> Tensor:
         """The next numbers, in a new tensor."""
-        numbers = np.empty(like.numel(), np.float32)
-        threads = min(numbers.size // _DRAWS_PER_THREAD, os.cpu_count() or 1)
+        drawn = torch.empty(like.shape, dtype=torch.float32)
+        numbers = drawn.view(-1).numpy()
+        threads = min(numbers.size // _DRAWS_PER_THREAD, _THREADS)
         if threads < 2:
             self._fill(numbers, 0)
         else:
             starts = range(0, numbers.size, step := -(-numbers.size // threads))
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(lambda start: self._fill(numbers[start : start + step], start), starts))
+            list(_drawers.map(lambda start: self._fill(numbers[start : start + step], start), starts))
         self._drawn += numbers.size
-        return torch.from_numpy(numbers).view(like.shape).to(like.device)
+        return drawn.to(like.device)
 
     def _fill(self, numbers: np.ndarray, offset: int) -> None:
         steps, odd = divmod(self._drawn + offset, 2)  # a step of the generator gives two numbers

@@ -14,6 +14,7 @@ from modelutils.tools.tool import Declared, declared
 
 SLOTS = range(1, 9)  # a list of files becomes this many widgets
 NONE = "none"
+_NAMES = {"overwrite", *(entry.name for tool in TOOLS for entry in declared(tool))}
 
 
 def _slot(name: str, number: int) -> str:
@@ -22,10 +23,9 @@ def _slot(name: str, number: int) -> str:
 
 def in_node_terms(text: str) -> str:
     """Messages speak of flags and commands. A node has widgets and other nodes in their place."""
-    names = {"overwrite", *(entry.name for tool in TOOLS for entry in declared(tool))}
 
     def widget(flag: re.Match[str]) -> str:
-        return f'"{name}"' if (name := flag[1].replace("-", "_")) in names else flag[0]
+        return f'"{name}"' if (name := flag[1].replace("-", "_")) in _NAMES else flag[0]
 
     for tool in TOOLS:
         title = tool.title.format("Model")

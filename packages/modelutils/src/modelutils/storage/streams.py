@@ -29,7 +29,7 @@ _LEAST_NOT_FINITE = {  # as bits, without the sign
     torch.float32: 0x7F80_0000,
     torch.float64: 0x7FF0 << 48,
 }
-_RUN = 1 << 19  # bytes, which stay in the cache between two passes
+_RUN = 1 << 23  # bytes, which stay in the cache between two passes. Each pass must win the GIL back
 
 
 class Request(NamedTuple):

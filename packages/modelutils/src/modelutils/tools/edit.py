@@ -12,7 +12,7 @@ from modelutils.patterns import Expression, Patterns
 from modelutils.pipeline import Job, Unit, copy
 from modelutils.storage import lowbit
 from modelutils.storage.source import Ref, Source
-from modelutils.tools.keeping import note_pipeline
+from modelutils.tools.keeping import note_origin
 from modelutils.tools.options import File, Flag, Lines
 from modelutils.tools.tool import Tool
 
@@ -20,7 +20,7 @@ from modelutils.tools.tool import Tool
 def _copies(job: Job, source: Source, names: Mapping[str, str]) -> Iterator[Unit]:
     if source.blocks:
         raise ModelUtilsError(f"{source.name} is GGUF, whose bytes safetensors cannot hold; use `modelutils convert`")
-    note_pipeline(job, source)
+    note_origin(job, source)
     job.metadata = lowbit.carry_metadata(source, names)
     return (copy(Ref(source, key), name) for key, name in names.items())
 

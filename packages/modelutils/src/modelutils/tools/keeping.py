@@ -17,9 +17,12 @@ def note_decoded(job: Job, weights: Iterable[lowbit.Weight]) -> None:
             job.report.note(f"decoded from {weight.storage} in {weight.ref.source.name}", weight.ref.key)
 
 
-def note_pipeline(job: Job, source: Source) -> None:
+def note_origin(job: Job, source: Source) -> None:
+    """Tells how a file made of this source will differ from those that ComfyUI's loaders expect."""
     if source.is_pipeline:
         job.report.note("the result has Diffusers' layer names, so open it with Load Diffusion Model", source.name)
+    if source.is_gguf and source.specs.keys() & {"shared.weight", "model.embed_tokens.weight"}:
+        job.report.note("the tokenizer is left behind, and ComfyUI needs it for UMT5, Gemma and Mistral", source.name)
 
 
 def cast(job: Job, weight: lowbit.Weight, name: str, dtype: torch.dtype) -> Unit:
@@ -33,7 +36,7 @@ class Keeper:
     def __init__(self, job: Job, source: Source) -> None:
         self._job, self._source = job, source
         self._names: dict[str, str] = {}
-        note_pipeline(job, source)
+        note_origin(job, source)
 
     def keep(self, operand: Operand, name: str) -> list[Unit]:
         ((source, key),) = operand.refs

@@ -20,7 +20,7 @@ from modelutils.storage import lowbit
 from modelutils.storage.header import Spec
 from modelutils.storage.source import Ref, Tensors
 from modelutils.tools.controls import Selector
-from modelutils.tools.keeping import note_pipeline
+from modelutils.tools.keeping import note_origin
 from modelutils.tools.options import File, Files, Flag
 from modelutils.tools.stacking import Stacking, open_model
 from modelutils.tools.tool import MODELS
@@ -70,7 +70,7 @@ class LoraApply(Stacking):
                 f"{source.name} is GGUF or packed in blocks, which cannot be patched in place; decode it with "
                 "`modelutils convert`, apply the LoRAs, and convert the result"
             )
-        note_pipeline(job, source)
+        note_origin(job, source)
         quantised = [key for key in patched if not lowbit.is_float(source.specs[key])]
         if not self.requantize and (quantised := quantised or lowbit.quantised_keys(source, source.specs)):
             raise ModelUtilsError(

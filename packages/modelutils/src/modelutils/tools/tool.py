@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, get_args, get_type_hints
 
@@ -35,7 +35,6 @@ class Declared(NamedTuple):
     positional: bool
 
 
-@cache
 def declared(tool: type) -> list[Declared]:
     """The options of a tool: its own first, then those it inherits."""
     hints = get_type_hints(tool, include_extras=True)

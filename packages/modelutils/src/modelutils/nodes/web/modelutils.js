@@ -14,6 +14,7 @@ const STYLE = `
 .modelutils-about { opacity: 0.8; }
 .modelutils-report { overflow: auto; user-select: text; }
 .modelutils-report:not(:empty) { padding: 6px; border-radius: 6px; background: var(--comfy-input-bg); }
+.lg-node .modelutils-report { max-height: 430px; } /* a node that Vue draws grows with its contents */
 .modelutils-note { color: #e8a33d; }
 .modelutils-panel pre { margin: 0; font: 11px/15px monospace; white-space: pre-wrap; overflow-wrap: anywhere; }
 .modelutils-panel table { margin: 6px 0; border-collapse: collapse; white-space: nowrap; }
@@ -44,6 +45,8 @@ function keepDigits(widget) {
   widget.options.precision = digits;
 }
 
+let panels = 0;
+
 class ToolNode {
   constructor(node, definition) {
     this.node = node;
@@ -61,7 +64,8 @@ class ToolNode {
     this.about = element("div", [], "modelutils-about");
     this.report = element("div", [], "modelutils-report");
     const panel = element("div", [this.about, this.report], "modelutils-panel");
-    const added = node.addDOMWidget("modelutils", "modelutils", panel, { getMinHeight: () => this.panelHeight() });
+    // Vue keeps the element of any earlier node that had this number and a widget of this name.
+    const added = node.addDOMWidget(`modelutils${++panels}`, "modelutils", panel, { getMinHeight: () => this.panelHeight() });
     for (const widget of [this.more, added]) widget.serialize = widget.options.serialize = false;
 
     for (const { widget } of this.options) onCall(widget, "callback", () => this.update());
@@ -108,7 +112,7 @@ class ToolNode {
       const waiting = after && values[after] === "none" && !this.isLinked(after);
       const needless = !set && Boolean(idle.has(widget.name) || waiting);
       const meaning = idle.has(widget.name) ? "not used" : meanings[widget.name];
-      widget.label = meaning ? `${widget.name}: ${meaning}` : widget.name;
+      widget.label = meaning ? `${widget.name}: ${meaning}${widget.value === "" ? " (auto)" : ""}` : widget.name;
       widget.options.hidden = needless; // for the nodes that Vue draws, which fold advanced options by themselves
       widget.hidden = needless || Boolean(advanced && !set && !this.node.showAdvanced);
       foldable ||= advanced && !set && !needless;
@@ -116,7 +120,7 @@ class ToolNode {
     this.more.hidden = !foldable;
     this.more.label = this.node.showAdvanced ? "fewer options" : "more options";
     const paragraphs = descriptions.map(([name, text]) => element("p", [element("b", [`${name}: `]), text]));
-    this.about.replaceChildren(...(paragraphs.length ? paragraphs : [element("p", [this.description])]));
+    this.about.replaceChildren(element("p", [this.description]), ...paragraphs);
     this.fit();
   }
 
