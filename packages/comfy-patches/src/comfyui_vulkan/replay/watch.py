@@ -106,7 +106,7 @@ class Watch:
         def stop(self) -> None:
             """Other threads remove the trace function at their next call."""
             self._stopped = True
-            threading.settrace(None)  # type: ignore[arg-type]
+            threading.settrace(None)
             sys.settrace(None)
 
         def reset(self) -> None:
