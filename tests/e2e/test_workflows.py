@@ -2,12 +2,15 @@
 
 import json
 import os
+import signal
 
 import numpy as np
+import psutil
 import pytest
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
+from e2e.prompts import short_prompt
 from testbed.server import node, psnr, save_picture, text_to_image
 
 HEAVY_KINDS = {"linear", "convolution", "attention", "norm"}
@@ -15,6 +18,7 @@ HEAVY_KINDS = {"linear", "convolution", "attention", "norm"}
 
 @pytest.fixture(scope="module")
 def servers(start_server, stock_server, server):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore Ctrl-C
     two_devices = {"PYTORCH_VULKAN_DEVICE": "llvmpipe,llvmpipe"}
     return {"stock": stock_server, "fp32": start_server("--force-fp32", environment=two_devices), "fp16": server}
 
@@ -122,3 +126,18 @@ def test_trained_vae_round_trip(servers, stock, photo, models, precision, least_
     assert outcome.calls["recomputed"] == {}
     assert psnr(outcome.tensor("pixels"), stock(workflow).tensor("pixels")) >= least_psnr
     assert psnr(outcome.picture(), photo) > 20
+
+
+def test_ctrl_c_in_the_middle_of_a_step(servers):
+    """It ends this file's own server, so it comes last."""
+    server = servers["fp32"]
+    log_from = len(server.log)
+    server.queue(short_prompt(size=1024))
+    server.wait_for(lambda: "0/1 [" in server.log[log_from:])
+    process = psutil.Process(server.process.pid)
+    began = process.cpu_times().user
+    server.wait_for(lambda: process.cpu_times().user > began + 3)  # the driver is at work
+    server.process.send_signal(signal.SIGINT)
+    assert server.process.wait(timeout=120) == 0
+    for words in ("Traceback", "Fatal", "lost", "reset", "Prompt executed"):
+        assert words not in server.log[log_from:]

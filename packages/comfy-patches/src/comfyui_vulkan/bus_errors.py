@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 SUPPORTED = sys.platform == "linux"
 
@@ -36,6 +37,17 @@ class _Action(ctypes.Structure):
         ("flags", ctypes.c_int),
         ("restorer", ctypes.c_void_p),
     )
+
+
+def file_mapping_at(address: int) -> range:
+    """The addresses of the mapping that holds this one. Empty if it is no file's, or the system does not say."""
+    with suppress(FileNotFoundError), open("/proc/self/maps", "rb") as mappings:
+        for line in mappings:
+            bounds, _access, _offset, _device, inode, *_ = line.split()
+            start, stop = (int(bound, 16) for bound in bounds.split(b"-"))
+            if start <= address < stop and int(inode):
+                return range(start, stop)
+    return range(0)
 
 
 class Net:

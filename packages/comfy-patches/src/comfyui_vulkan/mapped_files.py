@@ -1,7 +1,6 @@
 """Notices when a file changes whose tensors are mapped into memory, as they then show its new contents."""
 
 import functools
-import mmap
 import os
 import weakref
 from collections.abc import Sequence
@@ -23,16 +22,12 @@ class MappedFile:
         self._descriptor = os.open(path, os.O_RDONLY)  # follows the file when it is renamed
         weakref.finalize(self, os.close, self._descriptor)
         self._status = os.fstat(self._descriptor)
-        starts = [tensor.data_ptr() for tensor in tensors]
-        ends = [start + tensor.nbytes for start, tensor in zip(starts, tensors, strict=True)]
-        self.addresses = range(min(starts) & -mmap.PAGESIZE, max(ends) + mmap.PAGESIZE - 1 & -mmap.PAGESIZE)
+        self.addresses = bus_errors.file_mapping_at(tensors[0].data_ptr())
         self.faulted = False
         self.abandoned = False
         """Its models have been dropped, as it had changed. From then on, any read of the mapping is a fault."""
         self.chosen_by: str | None = None
         """The input that named it, in the node that loaded it."""
-        if max(ends) - min(starts) > self._status.st_size:  # several mappings, with other memory between them
-            self.addresses = range(0)
         lease = _Lease()
         self._lease = weakref.ref(lease)
         for tensor in tensors:
@@ -92,8 +87,7 @@ def is_mapped(tensor: Tensor) -> bool:
 def mark_as_mapped(path: str, tensors: Sequence[Tensor]) -> None:
     """For loaders: says that these tensors are windows on one private mapping of the file."""
     if tensors := [tensor for tensor in tensors if tensor.numel()]:
-        file = MappedFile(path, tensors)
-        _files.append(file)
+        _files.append(file := MappedFile(path, tensors))
         _unchecked.append(file)
         _net()
 

@@ -63,7 +63,7 @@ def guard_sampling(samplers: ModuleType, edit: Editor) -> None:
 
         def widen() -> torch.dtype | None:
             patcher, widened = self.model_patcher, None
-            dtype = _wider(patcher.model.model_config.supported_inference_dtypes)
+            dtype = wider(patcher.model.model_config.supported_inference_dtypes)
             for control in _control_nets(self.original_conds):
                 control.cleanup()  # drops its hint in fp16
                 if (control.manual_cast_dtype or control.control_model.dtype) == torch.float16:
@@ -75,7 +75,7 @@ def guard_sampling(samplers: ModuleType, edit: Editor) -> None:
                 _widened[patcher.model] = widened
             return widened
 
-        return _finite_result(run, widen, latent_image, _describe("diffusion model", self.model_patcher), session)
+        return finite_result(run, widen, latent_image, describe("diffusion model", self.model_patcher), session)
 
 
 def _control_nets(conditionings: dict[str, list[dict[str, Any]]]) -> Iterator[Any]:
@@ -88,33 +88,7 @@ def _control_nets(conditionings: dict[str, list[dict[str, Any]]]) -> Iterator[An
             control = control.previous_controlnet
 
 
-def guard_vae(sd: ModuleType, edit: Editor) -> None:
-    management = sd.model_management
-    edit.expect(sd.VAE, "throw_exception_if_invalid")
-
-    def widen(vae: Any) -> torch.dtype | None:
-        if vae.vae_dtype != torch.float16:
-            return None
-        others = [loaded for loaded in management.current_loaded_models if loaded.model is not vae.patcher]
-        management.free_memory(float("inf"), vae.device, others)
-        vae.vae_dtype = _wider(vae.working_dtypes)
-        vae.first_stage_model.to(vae.vae_dtype)
-        vae.size, vae.patcher.size = None, 0  # measured again when next asked for
-        return vae.vae_dtype
-
-    for method in ("decode", "decode_tiled", "encode", "encode_tiled"):
-
-        @edit.wrap(sd.VAE, method)
-        def run(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-            self.throw_exception_if_invalid()
-            source = next(iter((*args, *kwargs.values())))
-            model = _describe("VAE", self.patcher)
-            return _finite_result(
-                lambda: original(self, *args, **kwargs), lambda: widen(self), source, model, edit.session
-            )
-
-
-def _finite_result(
+def finite_result(
     run: Callable[[], Any], widen: Callable[[], torch.dtype | None], source: Any, model: str, session: Session
 ) -> Any:
     """Repeats `run` for as long as its result is not finite and `widen` finds a wider type."""
@@ -139,7 +113,7 @@ def _finite_result(
         session.recomputed[model] += 1
 
 
-def _wider(supported: Sequence[torch.dtype]) -> torch.dtype:
+def wider(supported: Sequence[torch.dtype]) -> torch.dtype:
     """bf16 has the range but less precision, so it serves only models that were made for it."""
     return torch.bfloat16 if supported[0] == torch.bfloat16 else torch.float32
 
@@ -165,7 +139,7 @@ def _is_finite(value: Any) -> bool:
     return all(part.sum(dtype=torch.float32).cpu().isfinite() for part in parts if torch.is_tensor(part))
 
 
-def _describe(role: str, patcher: Any) -> str:
+def describe(role: str, patcher: Any) -> str:
     """For example "VAE AutoencoderKL (dreamshaper.safetensors)"."""
     name = f"{role} {type(patcher.model).__name__}"
     loader = getattr(patcher, "cached_patcher_init", None)  # (function, arguments), where a stock loader made it

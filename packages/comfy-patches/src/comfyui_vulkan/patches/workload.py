@@ -59,6 +59,8 @@ def _ram() -> int:
 
 def refuse_hopeless_steps(model_base: ModuleType, edit: Editor) -> None:
     """Judges each call of the network, as nodes that sample in tiles or windows never pass it their whole latent."""
+    if not model_base.comfy.model_management.pytorch_attention_flash_attention():
+        return  # ComfyUI's figure for its other kinds of attention is many times what they need
 
     @edit.wrap(model_base.BaseModel)
     def apply_model(original: Any, self: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
