@@ -66,14 +66,14 @@ class Editor:
                 target = name or replacement.__name__
                 original = self._current(owner, target)
                 ours = _fitted(replacement, original, restates=True)
-                guard_for = functools.cache(lambda kind: self.guard(original, *also, kind=kind))
+                guard_for: Function = functools.cache(lambda kind: self.guard(original, *also, kind=kind))
 
                 def function(*args: Any, **kwargs: Any) -> Any:
                     return (ours if guard.holds() else original)(*args, **kwargs)
 
                 def method(layer: Any, *args: Any, **kwargs: Any) -> Any:
                     own = guard_for(type(layer))
-                    fits = own.holds() and not any(map(vars(layer).__contains__, own.survey.methods))  # type: ignore[union-attr]
+                    fits = own.holds() and not any(map(vars(layer).__contains__, own.survey.methods))
                     return (ours if fits else original)(layer, *args, **kwargs)
 
                 is_method = isinstance(owner, type)
@@ -144,7 +144,7 @@ def _fitted(replacement: Function, original: Function, restates: bool) -> Functi
     keywords = {*named, *ours.kwonlyargs}
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        unknown = {}
+        unknown: dict[str, Any] = {}
         if len(args) > len(named) and not ours.varargs:
             if len(args) > len(positional):
                 return original(*args, **kwargs)

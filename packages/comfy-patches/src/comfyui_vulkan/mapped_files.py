@@ -3,7 +3,9 @@
 import functools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,7 @@ class MappedFile:
         """Its models have been dropped, as it had changed. From then on, any read of the mapping is a fault."""
         self.chosen_by: str | None = None
         """The input that named it, in the node that loaded it."""
-        lease = _Lease()
+        lease = _Lease(self)
         self._lease = weakref.ref(lease)
         for tensor in tensors:
             notes(tensor)["mapped"] = lease
@@ -67,12 +69,15 @@ class MappedFile:
         )
 
 
+@dataclass(eq=False)
 class _Lease:
     """Lives as long as any tensor of a mapping, and so does the mapping."""
 
+    file: MappedFile
 
-_files: list[MappedFile] = []
-_unchecked: list[MappedFile] = []
+
+_files: weakref.WeakSet[MappedFile] = weakref.WeakSet()
+_holders: list[list[MappedFile]] = []
 
 
 def notes(tensor: Tensor) -> dict[str, Any]:
@@ -87,37 +92,42 @@ def is_mapped(tensor: Tensor) -> bool:
 def mark_as_mapped(path: str, tensors: Sequence[Tensor]) -> None:
     """For loaders: says that these tensors are windows on one private mapping of the file."""
     if tensors := [tensor for tensor in tensors if tensor.numel()]:
-        _files.append(file := MappedFile(path, tensors))
-        _unchecked.append(file)
-        _net()
+        _files.add(file := MappedFile(path, tensors))
+        for holder in _holders:
+            holder.append(file)
 
 
-def take_new() -> list[MappedFile]:
-    """Those mapped since the last call. What was copied from one matters even if the mapping is gone by now."""
-    new, _unchecked[:] = _unchecked[:], []
-    return new
+@contextmanager
+def holding() -> Iterator[list[MappedFile]]:
+    """Keeps watching files whose mappings end within the block, for what was copied from them. Gives the new ones."""
+    new: list[MappedFile] = []
+    _holders.extend([list(_files), new])
+    try:
+        yield new
+    finally:
+        del _holders[-2:]
 
 
 def changed() -> list[MappedFile]:
-    _files[:] = [file for file in _files if file.is_mapped or file.faulted or file in _unchecked]
-    return [file for file in _files if file.has_changed()]
+    return [file for file in list(_files) if file.has_changed()]
 
 
 def abandon(files: Sequence[MappedFile]) -> None:
     """Call it once their models have been dropped."""
     for file in files:
         file.abandoned, file.faulted = True, False
-        if file.is_mapped and file.addresses and (net := _net()):
+        if file.is_mapped and file.addresses and (net := catch_bus_errors()):
             net.trap(file.addresses)
 
 
 @functools.cache
-def _net() -> bus_errors.Net | None:
+def catch_bus_errors() -> bus_errors.Net | None:
+    """From now on a file that was cut short reads as zeros, so the caller must keep asking what has `changed`."""
     return bus_errors.Net(_claim) if bus_errors.SUPPORTED else None
 
 
 def _claim(address: int) -> range | None:
-    for file in _files:
+    for file in list(_files):
         if file.is_mapped and address in file.addresses:
             file.faulted = True
             return file.addresses

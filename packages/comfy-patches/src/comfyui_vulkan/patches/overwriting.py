@@ -41,16 +41,19 @@ def watch_files(execution: ModuleType, edit: Editor) -> None:
         try:
             check()
             edit.session.check_files = check
-            outcome = await original(server, dynprompt, caches, current_item, *args, **kwargs)
-            check()  # if the node has failed, this is why
+            with mapped_files.holding() as new:
+                outcome = await original(server, dynprompt, caches, current_item, *args, **kwargs)
+                check()  # if the node has failed, this is why
+            for file in new:
+                file.chosen_by = next(filter(file.path.endswith, _texts(dynprompt, current_item)), None)
         except mapped_files.FileChanged as error:
             log.error("%s", error)
             outcome = results.failure(execution, dynprompt, current_item, error)
         finally:
             edit.session.check_files = lambda: None
-        for file in mapped_files.take_new():
-            file.chosen_by = next(filter(file.path.endswith, _texts(dynprompt, current_item)), None)
         return outcome
+
+    mapped_files.catch_bus_errors()
 
 
 def _may_be_used(file: MappedFile, dynprompt: Any) -> bool:

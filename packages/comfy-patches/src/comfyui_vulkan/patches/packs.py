@@ -15,11 +15,13 @@ def keep_gpu(nodes: ModuleType, edit: Editor) -> None:
     """A pack that chooses devices itself knows only other vendors' GPUs, and would choose the CPU."""
     management = nodes.comfy.model_management
 
-    @edit.wrap(nodes)
-    async def init_extra_nodes(original: Any, *args: Any, **kwargs: Any) -> Any:
-        failed = await original(*args, **kwargs)
-        report_aside(edit.session)
-        return failed
+    with edit.optional():
+
+        @edit.wrap(nodes)
+        async def init_extra_nodes(original: Any, *args: Any, **kwargs: Any) -> Any:
+            failed = await original(*args, **kwargs)
+            report_aside(edit.session)
+            return failed
 
     @edit.wrap(nodes)
     async def load_custom_node(original: Any, module_path: str, *args: Any, **kwargs: Any) -> Any:
