@@ -160,10 +160,10 @@ class Survey:
 def _package(callee: Any) -> str:
     """Where it was defined. A function's `__module__` may have been copied from another by functools.wraps."""
     if isinstance(callee, FunctionType):
-        module = callee.__globals__.get("__name__")
+        module = callee.__globals__.get("__name__", "a node")
     else:
         module = (callee if inspect.isbuiltin(callee) or isinstance(callee, type) else type(callee)).__module__
-    return str(module).partition(".")[0]
+    return (module or "builtins").partition(".")[0]  # a method that is written in C names none
 
 
 def author(callee: Any) -> str:
