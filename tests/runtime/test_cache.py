@@ -1,7 +1,8 @@
 """The caches of SPIR-V and pipelines save work, and nothing that happens to them does harm."""
 
-import multiprocessing
+import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -75,14 +76,13 @@ def write_often(byte):
         cache.write("entry", bytes([byte]) * 50_000)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_processes_share_an_entry(tmp_path, monkeypatch):
+def test_writers_share_an_entry(tmp_path, monkeypatch):
     monkeypatch.setenv("VKRT_CACHE", str(tmp_path))
     cache.write("entry", b"\1" * 50_000)
-    writers = [multiprocessing.get_context("fork").Process(target=write_often, args=(byte,)) for byte in (1, 2)]
-    for writer in writers:
-        writer.start()
-    while any(writer.is_alive() for writer in writers):
-        assert cache.read("entry") in (b"\1" * 50_000, b"\2" * 50_000)
-    assert [writer.exitcode for writer in writers] == [0, 0]
+    whole = [b"\1" * 50_000, b"\2" * 50_000] + [None] * (os.name == "nt")  # Windows denies a file being replaced
+    with ThreadPoolExecutor(2) as pool:
+        writers = [pool.submit(write_often, byte) for byte in (1, 2)]
+        while not all(writer.done() for writer in writers):
+            assert cache.read("entry") in whole
+    assert [writer.exception() for writer in writers] == [None, None]
     assert [path.name for path in tmp_path.iterdir()] == ["entry"]
