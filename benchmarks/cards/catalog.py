@@ -107,7 +107,8 @@ def _others(dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], object]]]:
     yield "embedding", on(lambda table: F.embedding(torch.arange(77, device="vk"), table), (1000, 768))
     if dtype != torch.float32:
         for name in weights(256, 3072, dtype):
-            yield f"gemv-{name}", _low_bit(dtype, name, 1)
+            for rows in (1, 4):
+                yield f"gemv-{name}", _low_bit(dtype, name, rows)
             yield f"unpack-{name}", _low_bit(dtype, name, 4096)
 
 

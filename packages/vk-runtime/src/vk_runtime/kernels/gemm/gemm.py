@@ -115,6 +115,8 @@ def _gemv(
     defines: dict[str, Define],
 ) -> Kernel:
     (batches, m, n, k), threads = problem, 256
+    if plan.adapter.few_registers:  # a span's chunks and each row of A are all held at once
+        span = min(span, 2 if m == 1 else 1)
     lanes = 4 if k <= 16 * CHUNK else 32
     while (
         lanes < threads
