@@ -168,6 +168,14 @@ def test_alpha_in_settings(metadata, scale, save, run, tmp_path):
     close(run(LoraApply(save({key: torch.zeros(12, 10)}), [path]))[key], expected)
 
 
+def test_a_renamed_adapter_takes_the_settings_beside_it_only_if_they_fit_it(save, run, tmp_path):
+    root = "base_model.model.blocks.0.proj"
+    (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 16}')
+    for rank, scale in ((4, 4), (2, 1)):
+        lora = pair(root, rank=rank, suffixes=PEFT)
+        close(change(run(LoraMerge([save(lora)])), root), scale * change(lora, root))
+
+
 def test_an_alpha_tensor_beats_settings_and_kohyas_record_of_one_is_only_pointed_out(save, run):
     lora, bare = pair(alpha=1.0), pair()
     close(change(run(LoraMerge([save(lora, stated(lora_alpha=16))]))), change(lora))

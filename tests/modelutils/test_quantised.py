@@ -9,6 +9,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from modelutils import Compare, Convert, Inspect, LoraApply, LoraExtract, Merge, ModelUtilsError, Prune
+from modelutils.maths import slabs
 
 from . import stock
 from .samples import change, close, error, pair, same_bytes, weights_like_a_models
@@ -78,7 +79,8 @@ def packed(request, save, tmp_path):
     return path, read_gguf(path)[0][KEY]
 
 
-def test_every_format_is_an_input_to_every_tool(packed, save, run, tmp_path):
+def test_every_format_is_an_input_to_every_tool(packed, save, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(slabs, "_CPU_SLAB", 3000)
     path, weight = packed
     lora = pair(shape=SHAPE)
     tuned = save({KEY: weight + change(lora).float(), "norm.weight": torch.ones(3)})

@@ -41,15 +41,19 @@ def dense(matrix: Matrix) -> Tensor:
     return matrix[:] if isinstance(matrix, LowRank) else matrix
 
 
+def row_runs(tensor: Matrix) -> Iterator[slice]:
+    step = max(1, (_CPU_SLAB if tensor.device.type == "cpu" else _GPU_SLAB) // math.prod(tensor.shape[1:]))
+    return (slice(start, start + step) for start in range(0, tensor.shape[0], step))
+
+
 def slabs(*tensors: Matrix) -> Iterator[list[Tensor]]:
     """Matching runs of whole rows, in fp32. A vector or scalar is one slab."""
     shape = tensors[0].shape
     if len(shape) < 2 or math.prod(shape) == 0:
         yield [dense(tensor).float() for tensor in tensors]
         return
-    step = max(1, (_CPU_SLAB if tensors[0].device.type == "cpu" else _GPU_SLAB) // math.prod(shape[1:]))
-    for start in range(0, shape[0], step):
-        yield [tensor[start : start + step].float() for tensor in tensors]
+    for rows in row_runs(tensors[0]):
+        yield [tensor[rows].float() for tensor in tensors]
 
 
 def slabwise(

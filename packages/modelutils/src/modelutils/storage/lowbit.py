@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from modelutils.errors import ModelUtilsError, some
+from modelutils.maths.slabs import row_runs, slabwise
 from modelutils.storage.header import Spec
 from modelutils.storage.source import Ref, Source, Tensors
 
@@ -127,8 +128,13 @@ def _unpack(data: Tensor, form: str, rows: int, depth: int, **fields: Any) -> Te
 
 
 def rotate(matrix: Tensor, group: int) -> Tensor:
-    """ConvRot's rotation of each `group` columns, which is its own inverse. A group of 0 means none."""
-    return _unpack(matrix, "plain", *matrix.shape, rotation=group) if group else matrix
+    """ConvRot's rotation of each `group` columns, which is its own inverse. A group of 0 means none.
+
+    An fp32 matrix may be overwritten.
+    """
+    if not group:
+        return matrix
+    return slabwise(lambda rows: _unpack(rows, "plain", *rows.shape, rotation=group), matrix, into=matrix)
 
 
 @dataclass(frozen=True)
@@ -182,8 +188,15 @@ class Weight:
         if self.format == "plain":
             data = data if data.dtype != torch.uint8 else data.view(getattr(torch, self.storage))
             data = data.reshape(-1, math.prod(self.shape[1:]))
-        depth = math.prod(self.shape) // len(data)
-        return _unpack(data, self.format, len(data), depth, rotation=self.rotation, **parts)
+        shape = len(data), math.prod(self.shape) // len(data)
+        if data.is_meta or self.format in ("mxfp8", "nvfp4"):  # whose scales lie in tiles, not in rows
+            return _unpack(data, self.format, *shape, rotation=self.rotation, **parts)
+        values = torch.empty(shape, dtype=torch.float32, device=data.device)
+        by_row = [name for name, part in parts.items() if name != "codebook" and len(part) == len(data)]
+        for rows in row_runs(values):
+            own = parts | {name: parts[name][rows] for name in by_row}
+            values[rows] = _unpack(data[rows], self.format, *values[rows].shape, rotation=self.rotation, **own)
+        return values
 
 
 class Decoder:

@@ -4,7 +4,7 @@ import functools
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -168,16 +168,15 @@ class Source:
         """As metadata, the settings follow the adapter into whatever is made of it."""
         first = self.files[0]
         config = shards.adapter_config(first)
-        if config and _is_pefts_own(first, self.specs) and not self.metadata.keys() & {ADAPTER_CONFIG, PROVENANCE}:
-            settings = shards.json_table(config)
+        named = first.name.startswith(("adapter_model", "pytorch_lora_weights"))
+        renamed = all(key.startswith("base_model.model.") for key in self.specs)
+        if not config or not (named or renamed) or self.metadata.keys() & {ADAPTER_CONFIG, PROVENANCE}:
+            return
+        settings = shards.json_table(config)
+        # The folder may hold other people's adapters too.
+        if named or any(spec.shape[:1] == (settings.get("r"),) for spec in self.specs.values()):
             kept = ("r", "lora_alpha", "alpha_pattern", "rank_pattern", "use_rslora", "use_dora", "target_modules")
             self.metadata[ADAPTER_CONFIG] = json.dumps({name: settings[name] for name in kept if name in settings})
-
-
-def _is_pefts_own(path: Path, specs: Mapping[str, Spec]) -> bool:
-    """By its name or its keys. The folder may hold other people's LoRAs too."""
-    named = path.name.startswith(("adapter_model", "pytorch_lora_weights"))
-    return named or all(key.startswith("base_model.model.") for key in specs)
 
 
 class Ref(NamedTuple):

@@ -131,7 +131,7 @@ class Merge(Ruled, Saving):
         first, mode = held[0], MODES.get(self.mode)
         shape = first.shape
         if not all(operand.decodable for operand in held):
-            if lowbit.is_low_bit(first.refs[0].spec) and not name.endswith(lowbit.LEGACY_MARKER):
+            if any(lowbit.is_low_bit(each.refs[0].spec) for each in held) and not name.endswith(lowbit.LEGACY_MARKER):
                 job.report.note("low-bit, so copied from A unmerged", name)
             return keeper.keep(first, name)
         if mode and mode.keeps_token_embeddings and name.startswith(_TOKEN_EMBEDDINGS):
