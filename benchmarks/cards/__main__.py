@@ -16,6 +16,7 @@ from . import mesa
 _SHIM_CHATTER = re.compile(
     r"Unknown (drm|DRM)|DRM_|ac_compute_device_uuid|WARNING: radv is not a conformant|MESA: warning"
 )
+_NOTHING_MATCHED = 3  # an exit status
 
 
 def _check(name: str, release: str, options: argparse.Namespace) -> int:
@@ -25,18 +26,20 @@ def _check(name: str, release: str, options: argparse.Namespace) -> int:
     card = simulation.Card(name)
     adapter = card.gpu.device.adapter
     print(f"\n{name} ({mesa.CARDS[name].sold_as}) on {adapter.driver_info}")
+    if adapter.faster_driver:
+        print(f"Its users are told: {adapter.faster_driver}")
     dump = options.dump and options.dump / f"{name}-{release}"
     compiled, failures = 0, list[str]()
     if options.stage != "execute":
         compiled, failures = compiling.compile_all(card, options.only, options.tuning, dump)
-    executed = 0
+    executed = counted = 0
     if options.stage != "compile" and card.generation:
         executed, wrong = executing.execute_all(card, options.only)
-        executing.print_ceilings(card, options.only)
+        counted = executing.print_ceilings(card, options.only)
         failures += wrong
     summary = f"{compiled} kernels compiled, {executed} cases executed, {len(failures)} failures"
     print(f"{name} on {adapter.driver_info}: {summary}", *failures, sep="\n  ")
-    return int(bool(failures))
+    return 1 if failures else 0 if compiled + executed + counted else _NOTHING_MATCHED
 
 
 def main() -> int:
@@ -53,7 +56,7 @@ def main() -> int:
         parser.error(f"there is no card {', '.join(unknown)}; choose from {', '.join(mesa.CARDS)}")
     if options.inside:
         return _check(options.inside[0], options.inside[1], options)
-    failed = []
+    failed, matched = [], False
     for name in options.cards or mesa.CARDS:
         for release in [options.mesa] if options.mesa else mesa.MESAS:
             python, environment = mesa.python_on(mesa.CARDS[name], release)
@@ -61,7 +64,10 @@ def main() -> int:
             child = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, check=False)
             sys.stderr.writelines(line for line in child.stderr.splitlines(True) if not _SHIM_CHATTER.match(line))
             crash = f" (the driver crashed: {signal.Signals(-child.returncode).name})" if child.returncode < 0 else ""
-            failed += [f"{name} on {release}{crash}"] * bool(child.returncode)
+            failed += [f"{name} on {release}{crash}"] * (child.returncode not in (0, _NOTHING_MATCHED))
+            matched |= child.returncode != _NOTHING_MATCHED
+    if not matched:
+        parser.error("nothing matches on these cards. Only AMD's code is executed")
     print(f"\nFailed: {', '.join(failed)}" if failed else "\nAll passed.")
     return int(bool(failed))
 

@@ -149,8 +149,9 @@ def _main_loops(length: int) -> Iterator[Case]:
             yield _case(f"ceiling-attention-128 {choice}", choice, choice.attention, *shapes)
 
 
-def print_ceilings(card: Card, only: str) -> None:
-    """Counts what really runs, so inner loops and branches weigh what they should."""
+def print_ceilings(card: Card, only: str) -> int:
+    """Counts what really runs, so inner loops and branches weigh what they should. Returns how many it printed."""
+    printed = 0
     for short, long in zip(_main_loops(2 * _FLUSH_DEPTH), _main_loops(3 * _FLUSH_DEPTH), strict=True):
         if re.search(only, short.name):
             profile = _steady_state(card, short, long)
@@ -158,3 +159,5 @@ def print_ceilings(card: Card, only: str) -> None:
             loop, cycles = counts.Loop(list(filter(None, costs)), nested=False), profile.shared_cycles
             shared = f"{cycles / loop.slots:.2f} cycles a slot, {cycles / profile.least_shared_cycles:.2f} of the least"
             print(f"{loop.products_per_slot:5.2f} products a slot; shared memory {shared}  {short.name}", flush=True)
+            printed += 1
+    return printed

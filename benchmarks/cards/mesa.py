@@ -1,6 +1,7 @@
 """Runs Python on Mesa's drivers with a simulated card, for which they compile kernels. The card executes nothing."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -73,6 +74,8 @@ def _build_intel_shim(folder: Path) -> None:
     options += ["-Wl,--defsym=intel_device_info_from_json=0"]  # only for cards that a file describes
     options += [*(f"-I{path}" for path in includes), *(f"-D{name}" for name in _SHIM_DEFINES)]
     run(["cc", *options, *_SHIM_SOURCES, "-o", "../shim.so"])
+    for name in ("libdrm", "include", "src"):
+        shutil.rmtree(folder / name)
 
 
 def python_on(card: Card, mesa: str) -> tuple[list[str], dict[str, str]]:

@@ -1,5 +1,8 @@
 """The forms of attention that other cards use by default, on this one. The emulator runs AMD's; these are Intel's."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -25,3 +28,13 @@ def test_lean_blocks(open_device, monkeypatch, tier):
     check(
         F.scaled_dot_product_attention, query, key, value.flip(1), seeded(37, 141) > -1, kind="attention", noise=noise
     )
+
+
+def test_no_kernel_multiplies_by_a_constant_fragment():
+    """Mesa before 25.3.6 miscompiles a constant A or B on Arc B."""
+    sources = [
+        file.read_text() for file in Path(blocks.__file__).parents[1].rglob("*") if file.suffix in (".comp", ".glsl")
+    ]
+    fragments = {name for text in sources for name in re.findall(r"#define (\w+) coopmat<.*gl_MatrixUse[AB]>", text)}
+    assert len(fragments) >= 2
+    assert not any(re.search(rf"\b({'|'.join(fragments)})\(", text) for text in sources)
