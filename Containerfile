@@ -7,7 +7,7 @@ RUN apt-get update \
  && apt-get install -y --no-install-recommends -t trixie-backports mesa-vulkan-drivers libegl1 libgl1 \
  && apt-get install -y --no-install-recommends ca-certificates curl git libglib2.0-0t64 libxext6 python3-venv \
  && rm -r /var/lib/apt/lists/* \
- && useradd --uid 1000 --home-dir /data comfy \
+ && echo comfy:x:1000:1000:ComfyUI:/data:/bin/sh >> /etc/passwd \
  && mkdir -m 1777 /data
 
 COPY . /opt/comfyui-vulkan

@@ -68,7 +68,8 @@ def run(buildah, config):
 def test_it_starts_as_the_nix_image_does(config, evaluate):
     shared = evaluate("import ./nix/image-config.nix")
     assert set(shared.pop("Env")) <= set(config["Env"])
-    assert shared.pop("Labels").items() <= config["Labels"].items()
+    for name in ("Labels", "Healthcheck"):
+        assert shared.pop(name).items() <= config[name].items()
     assert shared == {name: config[name] for name in shared}
 
 
@@ -101,7 +102,7 @@ def test_a_workflow_gives_the_picture_of_stock_comfyui(buildah, config, tmp_path
     (data / "custom_nodes").mkdir()
     subprocess.run(["chown", "-R", config["User"], data], check=True)
     inside = buildah.inside(f"--volume={data}:/data", "--env=VKRT_STRICT=1")
-    entry = debian.as_launcher([*inside, *config["Entrypoint"]])
+    entry = debian.as_launcher(["env", "--default-signal", *inside, *config["Entrypoint"]])
     with Server(data, "--force-fp32", "--listen=127.0.0.1", python=entry, front_end=True) as server:
         try:
             outcome = server.run(text_to_image())
