@@ -101,7 +101,8 @@ def test_a_workflow_gives_the_picture_of_stock_comfyui(buildah, config, tmp_path
     write_checkpoints(data / "models", "sd15", tiny=True)
     (data / "custom_nodes").mkdir()
     subprocess.run(["chown", "-R", config["User"], data], check=True)
-    inside = buildah.inside(f"--volume={data}:/data", "--env=VKRT_STRICT=1")
+    # buildah would hide a mount at /data under the image's own volume.
+    inside = buildah.inside(f"--volume={data}:/mnt", "--env=COMFYUI_VULKAN_DATA=/mnt", "--env=VKRT_STRICT=1")
     entry = debian.as_launcher(["env", "--default-signal", *inside, *config["Entrypoint"]])
     with Server(data, "--force-fp32", "--listen=127.0.0.1", python=entry, front_end=True) as server:
         try:
@@ -111,7 +112,7 @@ def test_a_workflow_gives_the_picture_of_stock_comfyui(buildah, config, tmp_path
             subprocess.run([*inside, *check], check=True)
         finally:
             for child in psutil.Process(server.process.pid).children(recursive=True):
-                if child.uids().real == 1000:
+                if child.uids().real == 1000 and not child.children():  # not buildah's own go-between
                     child.send_signal(getattr(signal, config["StopSignal"]))
         assert server.process.wait(120) == 0
     assert outcome.ran_on_gpu
