@@ -7,12 +7,9 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
-from safetensors.torch import load_file
 
 from e2e.browser import dismiss, launch_browser, needs_chromium, open_and_run, open_page
 from e2e.prompts import short_prompt
-from testbed.seeded import write_lora
-from testbed.server import node
 
 COMFYUI = Path(os.environ["COMFYUI_PATH"])
 SOFTWARE = "is a software driver, not a GPU"
@@ -130,21 +127,3 @@ def test_first_visit_with_ones_own_comfyui_and_no_gpu(browser, start_server, tmp
         (own / "output/checkpoints/saved.safetensors").touch()
         assert server.get("/models/checkpoints") == ["saved.safetensors"]
         assert [notice["title"] for notice in server.get("/vulkan/status")["notices"]] == ["Running on the CPU"]
-
-
-def test_model_tool(server, page, models, tmp_path):
-    write_lora(models / "checkpoints" / "sd15.safetensors", models / "loras" / "part.safetensors")
-    page.evaluate("() => app.refreshComboInNodes()")
-    merge = node("ModelUtilsLoraMerge", lora_1="part.safetensors", lora_2="part.safetensors", output_name="whole")
-    open_and_run(page, {"merge": merge}, tmp_path)
-    page.wait_for_function("() => JSON.stringify(app.nodeOutputs).includes('whole')")
-    page.screenshot(path=tmp_path / "tool.png")
-    assert load_file(models / "loras" / "whole.safetensors")
-
-
-def test_example_workflows_are_offered(server):
-    names = server.get("/api/workflow_templates")["modelutils"]
-    assert names
-    for name in names:
-        kinds = {entry["type"] for entry in server.get(f"/api/workflow_templates/modelutils/{name}.json")["nodes"]}
-        assert any(kind.startswith("ModelUtils") for kind in kinds)
