@@ -23,13 +23,9 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from comfyui_vulkan.log import PREFIX
+from comfyui_vulkan.log import say
 from comfyui_vulkan.node_requirements import Requirements, read_requirements
 from comfyui_vulkan.session import Session
-
-
-def _say(message: str) -> None:
-    print(f"{PREFIX} {message}", file=sys.stderr, flush=True)  # ComfyUI has not set up logging yet.
 
 
 def _installed_versions() -> dict[str, Version]:
@@ -89,14 +85,14 @@ class NodeEnvironment:
         try:
             wanted = read_requirements(requirements, self.provided)
         except OSError as error:
-            _say(f"{owner} may fail to load, as its requirements cannot be read: {error}")
+            say(f"{owner} may fail to load, as its requirements cannot be read: {error}")
             return
         missing = [package for package in wanted.packages if not self._record(wanted, package, owner).exists()]
         if not missing:
             return
-        _say(f"Installing the requirements of {owner} into {self.root}")
+        say(f"Installing the requirements of {owner} into {self.root}")
         for pin, version in wanted.overruled:
-            _say(f"{owner} asks for {pin}, and gets the {pin.name} {version} that ComfyUI runs on.")
+            say(f"{owner} asks for {pin}, and gets the {pin.name} {version} that ComfyUI runs on.")
         log = self.root / "logs" / f"{owner}.log"
         log.parent.mkdir(exist_ok=True)
         log.write_bytes(b"")
@@ -115,7 +111,7 @@ class NodeEnvironment:
             missing = [package for package in missing if not installs([package])]
         if missing:
             cause = " It could not reach a package index." if is_offline else ""
-            _say(f"{owner} may fail to load, as pip could not install {', '.join(missing)}.{cause} See {log}")
+            say(f"{owner} may fail to load, as pip could not install {', '.join(missing)}.{cause} See {log}")
 
     def _record(self, wanted: Requirements, package: str, owner: str) -> Path:
         """A file that exists once the package has been installed."""
@@ -210,7 +206,7 @@ def activate(session: Session) -> None:
     try:
         environment = NodeEnvironment(session.data)
     except OSError as error:
-        _say(f"Custom nodes' requirements cannot be installed, as {session.data} takes no Python environment: {error}")
+        say(f"Custom nodes' requirements cannot be installed, as {session.data} takes no Python environment: {error}")
         return
     if args.enable_manager:
         environment.install(session.comfyui / "manager_requirements.txt", "ComfyUI-Manager")

@@ -44,7 +44,8 @@ def watch_files(execution: ModuleType, edit: Editor) -> None:
             with mapped_files.holding() as new:
                 outcome = await original(server, dynprompt, caches, current_item, *args, **kwargs)
                 check()  # if the node has failed, this is why
-            for file in new:
+            # A node that another has expanded into is missing from the later prompts that use its result.
+            for file in new if dynprompt.get_real_node_id(current_item) == current_item else ():
                 file.chosen_by = next(filter(file.path.endswith, _texts(dynprompt, current_item)), None)
         except mapped_files.FileChanged as error:
             log.error("%s", error)

@@ -32,7 +32,6 @@ def attend_without_views(attention: ModuleType, edit: Editor) -> None:
 
 
 def fuse_geglu(attention: ModuleType, edit: Editor) -> None:
-
     @edit.restate(attention.GEGLU)
     def forward(original: Any, self: Any, x: Tensor) -> Tensor:
         if not can_fuse(x):
@@ -96,7 +95,6 @@ def fuse_wan_vae_norms(vae: ModuleType, edit: Editor) -> None:
 
 
 def fuse_ltx_vae_norms(pixel_norm: ModuleType, edit: Editor) -> None:
-
     @edit.restate(pixel_norm.PixelNorm)
     def forward(original: Any, self: Any, x: Tensor) -> Tensor:
         if can_fuse(x) and self.dim == 1:
