@@ -22,10 +22,12 @@ SIDES: dict[str, tuple[list[str], dict[str, str]]] = {
     "cpu": (["benchmarks.comfy_side", "cpu"], {}),
     "exact": (["benchmarks.comfy_side", "vk"], {"VKRT_INT8": "off"}),
     "portable-exact": (["benchmarks.comfy_side", "vk"], {"VKRT_TIER": "portable", "VKRT_INT8": "off"}),
-    "vulkan": (["benchmarks.comfy_side", "vk"], {}),
     "portable": (["benchmarks.comfy_side", "vk"], {"VKRT_TIER": "portable"}),
-    "sdcpp": (["benchmarks.sdcpp_side"], {}),
     "sdcpp-portable": (["benchmarks.sdcpp_side"], {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}),
+    "vulkan": (["benchmarks.comfy_side", "vk"], {}),
+    "sdcpp": (["benchmarks.sdcpp_side"], {}),
+    "vulkan-8G": (["benchmarks.comfy_side", "vk"], {"VKRT_MEMORY_LIMIT": "8G"}),
+    "portable-8G": (["benchmarks.comfy_side", "vk"], {"VKRT_TIER": "portable", "VKRT_MEMORY_LIMIT": "8G"}),
 }
 
 
@@ -122,7 +124,7 @@ def main() -> int:
     folder.mkdir(parents=True, exist_ok=True)
     jobs = {side: [each for each, sides in options.workloads.items() if side in sides] for side in SIDES}
     for side in results.PEERS.values():  # sorted, so that the peer loads each checkpoint once
-        jobs[side] = sorted((each for each in jobs[side] if each.has_peer), key=lambda e: (e.architecture, e.weights))
+        jobs[side] = sorted((each for each in jobs[side] if each.has_peer), key=lambda each: each.architecture)
     needed = {each.peer_file(side) for side in results.PEERS.values() for each in jobs[side]}
     missing = [name for name in sorted(needed) if not (folder / name).exists()]
 

@@ -47,8 +47,9 @@ class Workload:
         return known and self.batch == 1 and not (self.tiny or self.controlnet or self.loras)
 
     def peer_file(self, side: str) -> str:
-        """Against low-bit weights the peer gets its own fastest format, whichever ours is: fp16 on matrix cores."""
-        return f"{self.architecture}.{'gguf' if self.weights and side == 'sdcpp-portable' else 'safetensors'}"
+        """The peer gets its own fastest format, whichever ours is: fp16, but for Flux without matrix cores."""
+        is_quantised = (self.architecture, side) == ("flux", "sdcpp-portable")
+        return f"{self.architecture}.{'gguf' if is_quantised else 'safetensors'}"
 
     def output(self, folder: Path, side: str) -> Path:
         """Where a side's result is kept. A reference's also serves later runs."""

@@ -6,8 +6,11 @@ import torch.nn.functional as F
 
 import vk_runtime
 from vk_runtime import calibration
+from vk_runtime.backend import devices
 from vk_runtime.calibration import Rating
 from vk_runtime.driver.compiler import Compiler
+from vk_runtime.kernels.core.plan import Plan
+from vk_runtime.kernels.gemm import engines
 
 COARSE = "int8, fp8 and six bits or fewer"
 CARD = {"kind": "discrete", "compute_units": 60}
@@ -56,3 +59,10 @@ def test_an_unknown_setting_is_refused(open_device):
     open_device(VKRT_INT8="1")
     with pytest.raises(vk_runtime.VulkanUnavailable, match="VKRT_INT8 is '1'; it must be one of auto, always, off"):
         calibration.apply({})
+
+
+@pytest.mark.parametrize(("size", "expected"), [(256, engines.FMA), (2048, engines.PACKED_FP16)])
+def test_packed_fp16_takes_only_what_repays_its_scaling(open_device, size, expected):
+    open_device(reports=CARD, VKRT_TIER="portable")
+    calibration.apply({"fp32 FMA": Rating(1e13), "packed fp16": Rating(1.6e13)})
+    assert engines.choose(Plan(devices.gpu()), torch.float16, "linear", size, 2 * size**3) is expected

@@ -108,7 +108,7 @@ def _exact_linear(
         scaled = formula("x * scale", x=source, scale=scale.select(0, 0))
         source, scale = plan.elementwise(plan.empty(source.shape, torch.float32), scaled), None
     kind, scales = KIND if weight.data.dtype.itemsize == 1 else "linear", []
-    engine = engines.choose(plan, source.dtype, kind, problem.reuse)
+    engine = engines.choose(plan, source.dtype, kind, problem.reuse, problem.operations)
     if engine.scales(source.dtype):
         source, a_scales = scaling.in_fp16(plan, engine, source, [source.rank - 1])
         scales = [a_scales]

@@ -91,7 +91,8 @@ def attention(
     out = plan.empty((*batch, queries, round_up(v_size, CHUNK)), query.dtype, order)
     is_single = queries == 1 and not mask and not is_causal
     is_flash = not is_single and max(qk_size, v_size) <= LARGEST_HEAD
-    pv = engines.choose(plan, query.dtype, "attention", min(queries, keys) * is_flash)
+    operations = 2 * math.prod(batch) * queries * keys * (qk_size + v_size)
+    pv = engines.choose(plan, query.dtype, "attention", min(queries, keys) * is_flash, operations)
     qk = (allow_int8 and is_flash and query.dtype.itemsize == 2 and int8.choose(plan, pv)) or pv
 
     def prepared(view: View, engine: Engine, *, is_key: bool = False) -> tuple[View, View | None]:

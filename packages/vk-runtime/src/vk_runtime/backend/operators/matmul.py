@@ -33,7 +33,7 @@ def linear(plan: Plan, source: View, weight: View, bias: View | None = None) -> 
 
 def _a_times_bt(plan: Plan, a: View, b: View, problem: Problem, out: View, epilogue: Expression | None) -> None:
     """`b` is [*batch, n, k], and `a` has the same batch."""
-    engine = engines.choose(plan, a.dtype, "linear", problem.reuse)
+    engine = engines.choose(plan, a.dtype, "linear", problem.reuse, problem.operations)
     if engine.scales(a.dtype):
         (a, a_scales), (b, b_scales) = (scaling.in_fp16(plan, engine, view, [view.rank - 1]) for view in (a, b))
         epilogue = scaling.descaled(epilogue, a_scales, b_scales.move(-1, -2))

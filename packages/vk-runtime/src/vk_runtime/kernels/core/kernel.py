@@ -18,6 +18,8 @@ from .view import Unsupported, View
 MOST_SLOTS = 14  # what 128 bytes of push constants hold
 BYTE_COST = 20.0
 """Moving a byte takes about as long as this many fp32 operations, on old cards and new."""
+LAUNCH_COST = 1e6
+"""One more launch takes about as long as this many on each compute unit."""
 _MOST_NODES = 96
 _POINTWISE = Path(__file__).with_name("pointwise.comp")
 

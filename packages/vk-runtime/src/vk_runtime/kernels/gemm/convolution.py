@@ -26,8 +26,8 @@ def convolve(plan: Plan, image: View, weight: View, bias: View | None, geometry:
     if not geometry.transposed:
         weight = plan.channels_last(weight)
     problem = Problem(groups, out.count // out.shape[1], out.shape[1] // groups, channels * math.prod(taps))
-    engine = engines.choose(plan, image.dtype, _KIND, min(problem.m, problem.n * math.prod(taps)))
-    if winograd.pays(image, weight, geometry, out, engines.speed(plan, engine)):
+    engine = engines.choose(plan, image.dtype, _KIND, min(problem.m, problem.n * math.prod(taps)), problem.operations)
+    if winograd.pays(image, weight, geometry, out, engines.merit(plan, engine, image.dtype)):
         winograd.convolve(plan, image, weight, bias, geometry, out)
         return
 

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..core.integers import ceil_div, round_up
-from ..core.kernel import BYTE_COST
+from ..core.kernel import BYTE_COST, LAUNCH_COST
 from .engines import Engine
 from .workgroup import Tile
 
-LAUNCH_COST = 1e6
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _LEAST_SPLIT_K = 256
 
@@ -20,6 +19,10 @@ class Problem(NamedTuple):
     m: int
     n: int
     k: int
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.batches * self.m * self.n * self.k
 
     @property
     def reuse(self) -> int:

@@ -9,6 +9,7 @@ import torch
 
 from ...driver.adapter import Adapter
 from ...driver.errors import VulkanUnavailable
+from ..core.kernel import BYTE_COST, LAUNCH_COST
 from ..core.plan import Plan
 from ..core.source import Define
 from .loader import CHUNK
@@ -16,6 +17,7 @@ from .loader import CHUNK
 POLICIES = ("auto", "always", "off")
 MANY_USES = 192
 """From this many uses of each element, two more passes that scale an operand are repaid."""
+_SCALING_BYTES, _SCALING_LAUNCHES = 4, 6  # for each `uses` operations, and in all
 _MARGIN = 1.15  # by which an engine must lead to make up for scaling its operands, and again for fp16 partial sums
 
 
@@ -91,20 +93,30 @@ def usable(plan: Plan, *kinds: str) -> list[Engine]:
     ]
 
 
-def choose(plan: Plan, dtype: torch.dtype, kind: str, uses: int = 0) -> Engine:
+def merit(plan: Plan, engine: Engine, dtype: torch.dtype) -> float:
+    """Its speed, less the margins by which it must lead."""
+    return speed(plan, engine) / _MARGIN ** (engine.scales(dtype) + (engine is PACKED_FP16))
+
+
+def _packed_fp16_pays(plan: Plan, uses: int, operations: float | None) -> bool:
+    """Its lead over fp32 is small, so a small problem loses more to scaling the operands than it gains."""
+    if policy(plan) == "off" or not (lead := speed(plan, PACKED_FP16)):
+        return False
+    if operations is None or plan.adapter.kind == "cpu":
+        return True
+    passes = _SCALING_BYTES * BYTE_COST * operations / uses
+    return operations * (1 - 1 / lead) > passes + _SCALING_LAUNCHES * LAUNCH_COST * plan.adapter.compute_units
+
+
+def choose(plan: Plan, dtype: torch.dtype, kind: str, uses: int = 0, operations: float | None = None) -> Engine:
     """The fastest for float operands. `uses` is how often each element of the less used one is multiplied.
 
-    A caller that gives `uses` must scale its operands if the engine says so.
+    A caller that gives `uses` must scale its operands if the engine says so. Without `operations` the problem is large.
     """
 
     def allowed(engine: Engine) -> bool:
-        if engine is PACKED_FP16 and policy(plan) == "off":
-            return False
         if dtype.itemsize == 2 and engine.scales(dtype):
-            return uses >= MANY_USES
+            return uses >= MANY_USES and (engine is not PACKED_FP16 or _packed_fp16_pays(plan, uses, operations))
         return engine.operand in (dtype, torch.float32)
 
-    def merit(engine: Engine) -> float:
-        return speed(plan, engine) / _MARGIN ** (engine.scales(dtype) + (engine is PACKED_FP16))
-
-    return max(filter(allowed, usable(plan, kind)), key=merit)
+    return max(filter(allowed, usable(plan, kind)), key=lambda engine: merit(plan, engine, dtype))

@@ -5,11 +5,11 @@ import math
 import torch
 
 from ..core.expression import Expression
-from ..core.kernel import BYTE_COST
+from ..core.kernel import BYTE_COST, LAUNCH_COST
 from ..core.plan import Plan
 from ..core.view import View
 from . import cost_model, engines, scaling, tiles
-from .cost_model import LAUNCH_COST, Problem
+from .cost_model import Problem
 from .engines import Engine
 from .gemm import gemm
 from .loader import strided
@@ -47,7 +47,8 @@ def choose(plan: Plan, dtype: torch.dtype, problem: Problem, *, coarse: bool, st
 
     # An exact GEMM decodes the weight too, so only the activations' pass and the launches count against int8.
     quantizing = BYTE_COST * 3 * m * k / plan.adapter.compute_units + LAUNCH_COST * (1 if stored else 2)
-    return engine if time(engine) + quantizing < time(engines.choose(plan, dtype, "linear", problem.reuse)) else None
+    rival = engines.choose(plan, dtype, "linear", problem.reuse, problem.operations)
+    return engine if time(engine) + quantizing < time(rival) else None
 
 
 def linear(plan: Plan, engine: Engine, source: View, weight: Quantized, out: View, epilogue: Expression | None) -> None:
