@@ -120,11 +120,11 @@ def settings_bytes(dtype: torch.dtype, rotation: int) -> bytes:
     return (text + " " * (-len(text) % 8)).encode()
 
 
-def _unpack(data: Tensor, form: str, rows: int, depth: int, **fields: Any) -> Tensor:
+def _unpack(data: Tensor, form: str, rows: int, depth: int, rotation: int, parts: Mapping[str, Any]) -> Tensor:
     """The fp32 matrix that `qlinear_op.Packed` describes by these fields."""
     from qlinear_op import Packed, reference
 
-    return reference.dequantize(torch.float32, *Packed(data, form, rows, depth, **fields))
+    return reference.dequantize(torch.float32, *Packed(data, form, rows, depth, rotation=rotation, **parts))
 
 
 def rotate(matrix: Tensor, group: int) -> Tensor:
@@ -134,7 +134,7 @@ def rotate(matrix: Tensor, group: int) -> Tensor:
     """
     if not group:
         return matrix
-    return slabwise(lambda rows: _unpack(rows, "plain", *rows.shape, rotation=group), matrix, into=matrix)
+    return slabwise(lambda rows: _unpack(rows, "plain", len(rows), rows.shape[1], group, {}), matrix, into=matrix)
 
 
 @dataclass(frozen=True)
@@ -190,12 +190,12 @@ class Weight:
             data = data.reshape(-1, math.prod(self.shape[1:]))
         shape = len(data), math.prod(self.shape) // len(data)
         if data.is_meta or self.format in ("mxfp8", "nvfp4"):  # whose scales lie in tiles, not in rows
-            return _unpack(data, self.format, *shape, rotation=self.rotation, **parts)
+            return _unpack(data, self.format, *shape, self.rotation, parts)
         values = torch.empty(shape, dtype=torch.float32, device=data.device)
         by_row = [name for name, part in parts.items() if name != "codebook" and len(part) == len(data)]
         for rows in row_runs(values):
             own = parts | {name: parts[name][rows] for name in by_row}
-            values[rows] = _unpack(data[rows], self.format, *values[rows].shape, rotation=self.rotation, **own)
+            values[rows] = _unpack(data[rows], self.format, len(data[rows]), shape[1], self.rotation, own)
         return values
 
 
@@ -237,7 +237,7 @@ class Decoder:
                 weight: Weight | None = Weight(ref, blocks[1], blocks[0], blocks[0])
             else:
                 settings = {**settings.get("params", {}), **settings}
-                weight = _stored_as(settings.get("format", PLAIN_FORMATS.get(spec.dtype)), ref, extras, settings)
+                weight = _stored_as(settings.get("format", PLAIN_FORMATS.get(spec.dtype, "")), ref, extras, settings)
             if weight and (weight.parts or blocks):
                 weight.check()
         except (KeyError, ValueError, TypeError, AttributeError):  # a part is missing or misshapen, or a setting is
