@@ -5,6 +5,7 @@ import json
 import re
 import struct
 import zlib
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
@@ -47,6 +48,16 @@ def _mask_bytes(words: tuple[int, ...]) -> bytes:
 class Disassembler(Programs):
     """Makes a Binary of each kernel in place of a pipeline."""
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._retired: deque[Any] = deque()
+
+    def _retire(self, pipeline: Any) -> None:
+        """A few stay. RADV frees its arena of code with the last pipeline, and the shim never gets that memory back."""
+        self._retired.append(pipeline)
+        if len(self._retired) > 32:
+            vk.vkDestroyPipeline(self._device, self._retired.popleft(), None)
+
     def _kept(self, kind: str, shader: Shader, compute: Callable[[Shader], Any]) -> Any:
         entry = f"{kind}/{self._adapter.cache_key}/{sha256(repr(shader).encode()).hexdigest()}"
         if stored := cache.read(entry):
@@ -67,7 +78,7 @@ class Disassembler(Programs):
             vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_PROPERTIES_KHR,
         )
         found = executables.statistics(self._device, pipeline), properties[0].subgroupSize, self._assembly(pipeline)
-        vk.vkDestroyPipeline(self._device, pipeline, None)
+        self._retire(pipeline)
         return found
 
     def preloaded(self, shader: Shader) -> Preloaded:
@@ -91,7 +102,7 @@ class Disassembler(Programs):
     def _header(self, shader: Shader) -> bytes:
         """What precedes the kernel's code in a pipeline cache of its own."""
         own = vk.vkCreatePipelineCache(self._device, vk.VkPipelineCacheCreateInfo(), None)
-        vk.vkDestroyPipeline(self._device, self._build(shader, own), None)
+        self._retire(self._build(shader, own))
         contents = self._contents(own)
         vk.vkDestroyPipelineCache(self._device, own, None)
         encodings = re.findall(r"; ((?:[0-9a-f]{8} ?)+)$", self.request(shader).result().assembly, re.MULTILINE)
