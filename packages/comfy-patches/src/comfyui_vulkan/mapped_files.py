@@ -1,7 +1,9 @@
 """Notices when a file changes whose tensors are mapped into memory, as they then show its new contents."""
 
+import ctypes
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,10 +20,24 @@ class FileChanged(OSError):
     """What was computed from a model's file cannot be trusted."""
 
 
+def _follow(path: str) -> int:
+    """A descriptor for `fstat`, which stays with the file. On Windows, `os.open`'s would forbid renaming it."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        read_attributes, share_all, open_existing = 0x80, 7, 3
+        create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+        create_file.restype = ctypes.c_ssize_t
+        if (handle := create_file(path, read_attributes, share_all, None, open_existing, 0, None)) == -1:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+    return os.open(path, os.O_RDONLY)
+
+
 class MappedFile:
     def __init__(self, path: str, tensors: Sequence[Tensor]) -> None:
         self.path = path
-        self._descriptor = os.open(path, os.O_RDONLY)  # follows the file when it is renamed
+        self._descriptor = _follow(path)
         weakref.finalize(self, os.close, self._descriptor)
         self._status = os.fstat(self._descriptor)
         self.addresses = bus_errors.file_mapping_at(tensors[0].data_ptr())
