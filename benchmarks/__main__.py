@@ -75,8 +75,10 @@ def _workload(text: str, options: argparse.Namespace) -> Workload:
     for change in changes:
         if change in FORMATS:
             workload = dataclasses.replace(workload, weights=change)
-        elif change in ("controlnet", "sage"):
-            workload = dataclasses.replace(workload, **{change: True})
+        elif change == "controlnet":
+            workload = dataclasses.replace(workload, controlnet=True)
+        elif change == "sage":
+            workload = dataclasses.replace(workload, sage=True)
         elif change == "lora":
             workload = dataclasses.replace(workload, loras=workload.loras + 1)
         elif "x" in change:

@@ -10,10 +10,10 @@ from typing import Any
 
 from benchmarks.results import PEERS
 
-TITLES = {"vulkan": "With matrix cores", "portable": "Without matrix cores"}
+TITLES = {"portable": "Without matrix cores", "vulkan": "With matrix cores"}
 NAMES = ("comfyui-vulkan", "stable-diffusion.cpp")
 COLOURS = ("#1f6feb", "#afb8c1")
-WIDTH, MARGIN, LEFT, LONGEST, BAR, ROW = 760, 16, 170, 430, 14, 42
+WIDTH, MARGIN, LEFT, LONGEST, BAR, ROW = 880, 16, 290, 430, 14, 42
 
 Pair = tuple[str, float, float]
 """A workload, our milliseconds and the peer's."""

@@ -83,7 +83,7 @@ def _by_fp8(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 def _by_convrot(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     codes, scale = (weight.float() * 32).clamp(-127, 127).to(torch.int8), torch.tensor([2.0**-8]).to(x.device)
-    return qlinear_op.linear(x, Packed(codes, "plain", *codes.shape, scale, rotation=256))
+    return qlinear_op.linear(x, Packed(codes, "plain", len(codes), x.shape[-1], scale, rotation=256))
 
 
 _DECODED = ("plain", "int4", "nvfp4", "mxfp8", "Q8_0", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "IQ4_XS")

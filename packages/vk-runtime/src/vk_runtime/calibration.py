@@ -138,7 +138,7 @@ def engine_for(kind: str, dtype: torch.dtype, device: DeviceLike = None) -> str 
         engine = int8_attention.choose(plan, engines.choose(plan, dtype, "attention", MANY_USES))
     else:
         engine = engines.choose(plan, dtype, kind, MANY_USES)
-    return engine and engine.name
+    return engine.name if engine else None
 
 
 def engines_by_weight(device: DeviceLike = None) -> dict[str, str]:

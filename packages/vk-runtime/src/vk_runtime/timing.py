@@ -47,6 +47,7 @@ def is_close(result: Tensor, expected: Tensor) -> bool:
 @planned
 def multiply(plan: Plan, a: View, b: View, engine: Engine, tile: Tile | None = None) -> View:
     """a @ b.T in one launch if a tile is given."""
+    schedule = Schedule(tile) if tile else None
     load = int8_loader if engine.is_int8 else strided
     epilogue = formula(f"sum * {INT8_SCALE**2}", sum=Result()) if engine.is_int8 else None
     out = plan.empty((a.shape[0], b.shape[0]), torch.float16 if engine.is_int8 else a.dtype)
@@ -58,7 +59,7 @@ def multiply(plan: Plan, a: View, b: View, engine: Engine, tile: Tile | None = N
         Problem(1, a.shape[0], *b.shape),
         out,
         epilogue,
-        schedule=tile and Schedule(tile),
+        schedule=schedule,
     )
     return out
 

@@ -118,7 +118,8 @@ class _Bench:
         ]
         inputs[2] = inputs[2].flip(1)  # or it would equal the keys
         run = functools.partial(timing.attend, *(each.to(self._gpu.torch_device) for each in inputs), pair)
-        right = self._right(run, F.scaled_dot_product_attention(*map(as_float, inputs)), choices, outcome)
+        query, key, value = map(as_float, inputs)
+        right = self._right(run, F.scaled_dot_product_attention(query, key, value), choices, outcome)
         large = [
             timer.noise(self._units, rows // timer.shrink, width, dtype=dtype)
             for rows, (width, dtype) in zip((768, 2048, 2048), operands, strict=True)

@@ -75,7 +75,7 @@ def stand_in_for_libraries(management: ModuleType, edit: Editor) -> None:
 
 def register_sage(attention: ModuleType, edit: Editor) -> None:
     """So that nodes can select it for one model, without the flag."""
-    attention.sageattn = sageattn  # the name is missing where the library is
+    vars(attention)["sageattn"] = sageattn  # the name is missing where the library is
     edit.set(attention, SAGE_ATTENTION_SUPPORTS_MASK=True)
     if not attention.get_attention_function("sage", None):
         attention.register_attention_function("sage", attention.attention_sage)

@@ -118,7 +118,9 @@ def attention(
     if is_single:
         single_query(plan, problem.query, problem.key, problem.value, problem.scale, out)
     elif is_flash:
-        descale = v_scales and scaling.descaled(None, plan.reshape(for_keys(v_scales), (*batch, 1, 1)).permute(order))
+        descale = None
+        if v_scales:
+            descale = scaling.descaled(None, plan.reshape(for_keys(v_scales), (*batch, 1, 1)).permute(order))
         flash(plan, Engines(qk, pv), problem, out.permute(order), batch[1] if len(batch) == 2 else 1, descale)
     else:
         unfused(plan, pv, problem, by_group(out))
