@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 import vk_runtime
 from comfyui_vulkan import selection
-from vk_runtime import tuning
+from vk_runtime import calibration, tuning
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -34,6 +34,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _tune(index: int, name: str) -> list[tuning.Outcome]:
+    calibration.apply(calibration.calibrate(index), index)  # so that the engines which ComfyUI will use are tuned
     with tqdm(desc=f"vk:{index} {name}", unit="tile") as bar:
 
         def show(done: int, total: int) -> None:

@@ -14,7 +14,7 @@ class Rope:
 
     def __init__(self, halves: bool, in_place: bool) -> None:
         self.halves, self.in_place = halves, in_place
-        self.one, self.two, self.two_normalised = map(planned, (self._one, self._two, self._two_normalised))
+        self.one, self.two, self.two_normalised = planned(self._one), planned(self._two), planned(self._two_normalised)
 
     def _one(self, plan: Plan, x: View, matrices: View, scale: View | None = None, epsilon: float = 1e-6) -> View:
         if not self.halves and x.rank > 2 and matrices.rank > 2 and 1 != x.shape[2] < matrices.shape[2]:
