@@ -240,7 +240,7 @@ def test_512x832_is_as_right_as_512x512(run, scene, setting):
 @pytest.mark.parametrize("tier", TIERS if EVERYTHING else ["baseline", "matrix"])
 @pytest.mark.parametrize("scene", ["diffusion:zimage_past_fp16", "pixels:sdxl_vae_past_fp16"])
 def test_activations_past_65504_on_a_card_without_bf16(run, scene, tier):
-    """The baseline has no 16-bit arithmetic at all, and lavapipe's matrix units take fp16 alone."""
+    """The baseline has no 16-bit arithmetic at all, and lavapipe's matrix cores take fp16 alone."""
     assert_agree(tier, *run(tier, (scene,), {"norm"}))
 
 
