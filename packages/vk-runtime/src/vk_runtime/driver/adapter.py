@@ -140,9 +140,7 @@ def _text(characters: Any) -> str:
     return vk.ffi.string(characters).decode(errors="replace")
 
 
-def _matrix_shapes(
-    handle: Any, component: int, accumulator: int = vk.VK_COMPONENT_TYPE_FLOAT32_KHR
-) -> set[MatrixShape]:
+def _matrix_shapes(handle: Any, component: int, accumulator: int) -> set[MatrixShape]:
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"  # the package's wrapper of it leaves sType unset
     bare = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(instance(), name.encode()))
     count = vk.ffi.new("uint32_t *")
@@ -197,7 +195,7 @@ def describe(index: int) -> Adapter:
 
     shape = int8_shape = None
     if features >= _MATRIX_FEATURES and sizes.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
-        shapes = _matrix_shapes(handle, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
+        shapes = _matrix_shapes(handle, vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR)
         shape = max(shapes, key=lambda shape: (shape.n == shape.k, shape), default=None)  # attention needs n == k
         if "shaderInt8" in features:
             shapes = _matrix_shapes(handle, vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR)
@@ -228,7 +226,7 @@ def describe(index: int) -> Adapter:
         matrix_shape=shape,
         bf16_matrix=shape is not None
         and "shaderBFloat16CooperativeMatrix" in features
-        and shape in _matrix_shapes(handle, _COMPONENT_BFLOAT16),
+        and shape in _matrix_shapes(handle, _COMPONENT_BFLOAT16, vk.VK_COMPONENT_TYPE_FLOAT32_KHR),
         int8_matrix_shape=int8_shape,
         fp16_arithmetic="shaderFloat16" in features,
         fp16_rounding="shaderFloat16" in features and bool(two.shaderRoundingModeRTEFloat16),
