@@ -33,7 +33,8 @@ SAMPLERS = """
 """.split()  # noqa: SIM905
 
 REPLAYED = ["sdxl", "sd3", "flux", "flux2", "zimage", "qwen-image", "krea2", "wan", "ltxv"]
-CONTROLS = ["union", "control-lora", "t2i-adapter", "sd3", "sd3.5", "flux", "flux-union", "qwen-image", "qwen-fun"]
+CONTROLS = ["sd15", "union", "control-lora", "t2i-adapter", "sd3", "sd3.5", "qwen-image", "qwen-fun"]
+CONTROLS += ["flux", "flux-union", "flux-mistoline"]
 
 TRANSFORMER = {"linear", "attention", "norm"}
 ROTARY = TRANSFORMER | {"rope"}
@@ -185,6 +186,13 @@ def test_replay_follows_what_a_node_changes_in_mid_run(run, how):
     assert actual.replayed and "models.meddling runs" in actual.not_replayed["UNetModel"]
     plain = run(FP32, ("replay:meddled", "nothing"), UNET)[1]
     assert rms(plain.arrays[1] - expected.arrays[1]) > 100 * FP32_ERROR * rms(plain.arrays[1])
+
+
+def test_a_network_that_writes_to_its_input_is_not_replayed(run):
+    actual, expected = run(FP32, ("replay:controlled_hunyuan_dit",), TRANSFORMER)
+    assert_agree(FP32, actual, expected)
+    assert not actual.replayed
+    assert actual.not_replayed == dict.fromkeys(("HunYuanControlNet", "HunYuanDiT"), "it writes to its input")
 
 
 def test_a_custom_sampler_is_not_replayed(run):

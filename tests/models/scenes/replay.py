@@ -7,12 +7,16 @@ from unittest import mock
 
 import comfy.cldm.dit_embedder
 import comfy.controlnet as controlnet
+import comfy.model_management
 import comfy.ops
 import comfy.sample
 import comfy.samplers
+import comfy.supported_models
 import torch
 from comfy.ldm.flux.controlnet import ControlNetFlux
+from comfy.ldm.hydit.controlnet import HunYuanControlNet
 from comfy.ldm.qwen_image.controlnet import QwenImageControlNetModel, QwenImageFunControlNetModel
+from comfy.model_patcher import ModelPatcher
 from comfy.t2i_adapter.adapter import Adapter
 from comfy_extras import nodes_easycache, nodes_freelunch, nodes_hypertile, nodes_model_downscale, nodes_pag, nodes_sag
 
@@ -70,6 +74,8 @@ def _control(kind, model):
     config, network = model.model.model_config.unet_config | options, model.model.diffusion_model
     image, latent = picture(1, 64, 96).movedim(-1, 1), noise(1, 16, 8, 12, seed=5)
     wrap = functools.partial(controlnet.ControlNet, load_device=model.load_device)
+    if kind == "sd15":
+        return wrap(_seeded(comfy.cldm.cldm.ControlNet(**config, hint_channels=3))), image
     if kind == "union":
         union = comfy.cldm.cldm.ControlNet(**config, hint_channels=3, union_controlnet_num_control_type=8)
         union.transformer_layes = torch.nn.Identity()  # its width is fixed to that of a whole SDXL
@@ -94,8 +100,8 @@ def _control(kind, model):
             None, 2, 16, 64, depth, pooled, 1, depth, False, "cpu", torch.float32, **options
         )
         return controlnet.ControlNetSD35(_seeded(embedder), compression_ratio=1, load_device=model.load_device), latent
-    if kind == "flux":
-        return wrap(_seeded(ControlNetFlux(**config)), extra_conds=["y", "guidance"]), image
+    if kind in ("flux", "flux-mistoline"):
+        return wrap(_seeded(ControlNetFlux(mistoline=kind != "flux", **config)), extra_conds=["y", "guidance"]), image
     if kind == "flux-union":
         union = ControlNetFlux(latent_input=True, num_union_modes=4, control_latent_channels=16, **config)
         control = wrap(_seeded(union), compression_ratio=1, extra_conds=["y", "guidance"])
@@ -112,12 +118,36 @@ def _control(kind, model):
 
 
 def controlled(kind):
-    families = {"sd3": "sd3", "flux": "flux", "qwen": "qwen-image"}
+    families = {"sd15": "sd15", "sd3": "sd3", "flux": "flux", "qwen": "qwen-image"}
     architecture = next((name for prefix, name in families.items() if kind.startswith(prefix)), "sdxl")
     model = _model(architecture)
     control, hint = _control(kind, model)
     control.set_cond_hint(hint, strength=0.8)
     return _sample(model, _latent(model), _prompts(architecture, control=control), steps=STEPS, cfg=1.0)
+
+
+def controlled_hunyuan_dit():
+    """Both networks write into the prompt's tensor that they are given."""
+    sizes = {"hidden_size": 32, "num_heads": 2, "text_states_dim": 32, "text_states_dim_t5": 32}
+    sizes |= {"text_len": 8, "text_len_t5": 8}
+    config = comfy.supported_models.HunyuanDiT({"image_model": "hydit", "depth": 6} | sizes)
+    config.set_inference_dtype(torch.float32, None)
+    model = ModelPatcher(config.get_model({}), comfy.model_management.get_torch_device(), torch.device("cpu"))
+    _seeded(model.model.diffusion_model)
+    network = HunYuanControlNet(**sizes, dtype=torch.float32, operations=comfy.ops.disable_weight_init)
+    del network.blocks[2:], network.after_proj_list[2:]  # one for each skip connection
+    control = controlnet.ControlNet(
+        _seeded(network),
+        compression_ratio=1,
+        load_device=model.load_device,
+        extra_conds=["text_embedding_mask", "encoder_hidden_states_t5", "text_embedding_mask_t5"],
+        strength_type=controlnet.StrengthType.CONSTANT,
+    )
+    control.set_cond_hint(noise(1, 4, 8, 12, seed=5), strength=0.8)
+    mask = (torch.arange(8) < 5).long()[None]
+    extras = {"attention_mask": mask, "attention_mask_mt5xl": mask, "conditioning_mt5xl": noise(1, 8, 32, seed=6)}
+    prompts = [[[noise(1, 8, 32, seed=seed), extras | {"control": control}]] for seed in (1, 2)]
+    return _sample(model, _latent(model), prompts, steps=STEPS, cfg=1.0)
 
 
 def meddled(how):
