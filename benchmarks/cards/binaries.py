@@ -15,7 +15,10 @@ from vk_runtime.driver import cache, executables
 from vk_runtime.driver.api import device_function, vk
 from vk_runtime.driver.programs import Programs, Shader
 
+from . import listings
+
 _PROBED_WORDS = (1, 3, 6, 8, 11, 14, 16, 19, 23, 26, 29)
+_UNUSED_REGISTER = 0xFF  # as in the header's next entry
 _PROBE = Shader(f"""#version 460
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_buffer_reference_uvec2 : require
@@ -23,8 +26,6 @@ layout(push_constant) uniform Pushed {{ uint words[32]; }};
 layout(buffer_reference) buffer Target {{ uint word; }};
 void main() {{ Target(uvec2(gl_WorkGroupID.x, 1)).word = {" ^ ".join(f"words[{n}]" for n in _PROBED_WORDS)}; }}
 """)
-POINTER_REGISTER = 2
-"""Holds the low half of the push constants' address, unless all that the kernel reads of them are in registers."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,22 @@ class Binary:
 
 
 class Preloaded(NamedTuple):
-    """The words of the push constants that RADV has put in consecutive scalar registers when a kernel starts."""
+    """What RADV has put in the first scalar registers when a kernel starts, in this order."""
 
-    first_register: int
+    reserved: int
+    """The number of registers for its own use. From Mesa 26.3 there are none on RDNA3 and later."""
+    has_pointer: bool
+    """Whether the low half of the push constants' address follows, as the kernel reads more of them than `words`."""
     words: list[int]
+    """Of the push constants."""
+
+
+class _HeaderLayout(NamedTuple):
+    """Places are counted from the header's end."""
+
+    reserved: int
+    mask_at: int
+    registers_at: int
 
 
 def _mask_bytes(words: tuple[int, ...]) -> bytes:
@@ -48,8 +61,9 @@ def _mask_bytes(words: tuple[int, ...]) -> bytes:
 class Disassembler(Programs):
     """Makes a Binary of each kernel in place of a pipeline."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, generation: int | None, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._generation = generation
         self._retired: deque[Any] = deque()
 
     def _retire(self, pipeline: Any) -> None:
@@ -66,7 +80,8 @@ class Disassembler(Programs):
         return found
 
     def _create(self, shader: Shader) -> Binary:
-        return Binary(*self._kept("assembly", shader, self._disassemble))
+        statistics, lanes, assembly = self._kept("assembly", shader, self._disassemble)
+        return Binary(statistics, lanes, listings.mended(assembly, self._generation, lanes))
 
     def _disassemble(self, shader: Shader) -> tuple[dict[str, float], int, str]:
         pipeline = self._build(shader, None, vk.VK_PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR)
@@ -83,21 +98,22 @@ class Disassembler(Programs):
 
     def preloaded(self, shader: Shader) -> Preloaded:
         """No query tells this, but the header that a pipeline cache stores before a kernel's code does."""
-        return Preloaded(*self._kept("preloaded", shader, self._read_preloaded))
+        return Preloaded(*self._kept("registers", shader, self._read_preloaded))
 
-    def _read_preloaded(self, shader: Shader) -> tuple[int, list[int]]:
-        header, (mask_at, registers_at) = self._header(shader), self._header_layout
+    def _read_preloaded(self, shader: Shader) -> tuple[int, bool, list[int]]:
+        header, (reserved, mask_at, registers_at) = self._header(shader), self._header_layout
         [mask] = struct.unpack_from("<Q", header, mask_at)
         first, count = struct.unpack_from("<BB", header, registers_at)
-        assert count == mask.bit_count() and first in (POINTER_REGISTER, POINTER_REGISTER + 1), "RADV has changed"
-        return first, [word for word in range(64) if mask >> word & 1]
+        assert count == mask.bit_count() and first in (reserved, reserved + 1), "RADV has changed"
+        return reserved, first > reserved, [word for word in range(64) if mask >> word & 1]
 
     @functools.cached_property
-    def _header_layout(self) -> list[int]:
+    def _header_layout(self) -> _HeaderLayout:
         """Where the mask of words is, and their first register and count. Found by a kernel whose values are known."""
-        header = self._header(_PROBE)
-        fields = _mask_bytes(_PROBED_WORDS), bytes([POINTER_REGISTER, len(_PROBED_WORDS)])
-        return [header.rindex(field) - len(header) for field in fields]
+        header, assembly = self._header(_PROBE), self.request(_PROBE).result().assembly
+        reserved = int(re.findall(r"s_xor_b32 s\d+, s(\d+)", assembly)[0])  # where it finds its first word
+        fields = _mask_bytes(_PROBED_WORDS), bytes([reserved, len(_PROBED_WORDS), _UNUSED_REGISTER])
+        return _HeaderLayout(reserved, *(header.rindex(field) - len(header) for field in fields))
 
     def _header(self, shader: Shader) -> bytes:
         """What precedes the kernel's code in a pipeline cache of its own."""
@@ -105,7 +121,8 @@ class Disassembler(Programs):
         self._retire(self._build(shader, own))
         contents = self._contents(own)
         vk.vkDestroyPipelineCache(self._device, own, None)
-        encodings = re.findall(r"; ((?:[0-9a-f]{8} ?)+)$", self.request(shader).result().assembly, re.MULTILINE)
+        *_, unmended = self._kept("assembly", shader, self._disassemble)
+        encodings = re.findall(r"; ((?:[0-9a-f]{8} ?)+)$", unmended, re.MULTILINE)
         code = [int(word, 16) for word in " ".join(encodings[:3]).split()]
         return contents[: contents.index(struct.pack(f"<{len(code)}I", *code))]
 

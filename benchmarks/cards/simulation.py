@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -20,7 +21,7 @@ from vk_runtime.driver.launch import Step
 from vk_runtime.driver.memory import ALIGNMENT, Span
 
 from . import emulator, mesa
-from .binaries import POINTER_REGISTER, Binary, Disassembler
+from .binaries import Binary, Disassembler
 
 _SPACE = 1 << 38
 _MAP_NORESERVE = 0x4000
@@ -99,7 +100,7 @@ class Card:
         reports = {"total_memory": 16 << 30, "max_allocation": 4 << 30, "reports_spills": False, **reports}
         selection.adapters()[:] = [replace(adapter, **reports)]
         parts: dict[str, Any] = {
-            "Programs": Disassembler,
+            "Programs": partial(Disassembler, self.generation),
             "Pool": lambda *_: self._memory,
             "Commands": lambda *_: _Commands(self._launch),
             "Heap": lambda *_: None,
@@ -131,8 +132,8 @@ class Card:
         assert isinstance(programs, Disassembler) and self.generation
         constants = step.packer.pack(*addresses, 0, step.constants)
         pushed.window(0, len(constants))[:] = constants
-        first, words = programs.preloaded(step.shader)
-        registers = [0] * POINTER_REGISTER + [pushed.address & 0xFFFFFFFF] * (first > POINTER_REGISTER)
+        reserved, has_pointer, words = programs.preloaded(step.shader)
+        registers = [0] * reserved + [pushed.address & 0xFFFFFFFF] * has_pointer
         tensors = [self._memory.holding(address) for address in (pushed.address, *addresses)]
         dispatch = emulator.Dispatch(
             assembly=binary.assembly,

@@ -21,7 +21,7 @@ _NAMED = {
 }
 _REGISTER = re.compile(r"(v|s|ttmp)\[?(\d+)(?::(\d+)\])?(?:\.([lh]))?")
 _MODIFIER = re.compile(r" (?:(\w+):(\[[\d,]+\]|-?\w+)|(clamp|offen|row_mirror|row_half_mirror|glc|slc|dlc)\b)")
-_UNPRINTED_MOVE = re.compile(r"\(invalid instruction\) *; (d59c[04][08]..)\n.*; 000001(..)")
+_UNPRINTED_MOVE = re.compile(r"\(invalid instruction\) *; (d59c[04][08]..)\n.*; 0[02]0[01]01(..)")
 _SELECTS = (
     {"DWORD": (0, 32)} | {f"WORD_{n}": (16 * n, 16) for n in range(2)} | {f"BYTE_{n}": (8 * n, 8) for n in range(4)}
 )
