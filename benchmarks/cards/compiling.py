@@ -23,12 +23,18 @@ _COLUMNS = {
 }
 
 
-def _row(binary: Binary, card: str) -> tuple[str, str]:
+def _inner_turns(shader: Shader) -> int | None:
+    """A GEMM's only inner loop is that over the chunks of its tile."""
+    defined = dict(re.findall(r"#define (SWIZZLE|TILE_K|CHUNK) (\d+)", shader.source))
+    return int(defined["TILE_K"]) // int(defined["CHUNK"]) if "SWIZZLE" in defined else None
+
+
+def _row(binary: Binary, card: str, turns: int | None) -> tuple[str, str]:
     """The figures, and the main loop's instructions by kind."""
     cells = [
         next((binary.statistics[key] for key in keys if key in binary.statistics), "") for keys in _COLUMNS.values()
     ]
-    loop = counts.main_loop(binary.assembly, card)
+    loop = counts.main_loop(binary.assembly, card, turns)
     ratio = f"{'~' * loop.nested}{loop.products_per_slot:.2f}" if loop else ""
     kinds = ", ".join(f"{count} {kind}" for kind, count in loop.instructions.most_common()) if loop else ""
     return "".join(f"{cell:>8}" for cell in (*cells, binary.subgroup_size, ratio)), kinds
@@ -53,7 +59,7 @@ def compile_all(card: Card, only: str, tuning: bool, dump: Path | None) -> tuple
             if not seen:
                 print("".join(f"{column:>8}" for column in (*_COLUMNS, "lanes", "a slot")), " kernel")
             seen.add(step.shader)
-            figures, kinds = _row(binary, card.name)
+            figures, kinds = _row(binary, card.name, _inner_turns(step.shader))
             print(f"{figures}  {entry.name}: {step.label}{f' [{kinds}]' * bool(kinds)}", flush=True)
             if spills(binary.statistics) and entry.name in defaults:
                 failures.append(f"{entry.name}: {step.label} spills")

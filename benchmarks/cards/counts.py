@@ -71,7 +71,8 @@ def amd_cost(instruction: str, rdna4: bool) -> Cost | None:
     return Cost("other", 0, 4 if _AMD_QUARTER_RATE.match(instruction) else 1)
 
 
-_INTEL_INSTRUCTION = re.compile(r"(?:\(\S+\) )?([a-z]\w*)[\w.]*(?: \w+)?\((\d+)\)\s+\S*?([A-Z]*)\s")
+# Its opcode, its lanes and the type that it writes: `mad(8) g86<1>F` or, from Mesa 26.3, `mad (8) r86:f`.
+_INTEL_INSTRUCTION = re.compile(r"(?:\(\S+\) +)?([a-z]\w*)[\w.]*(?: \w+)? ?\((\d+)(?:\|M\d+)?\)\s+\S*?(?:[>:](\w+))?\s")
 _INTEL_NOT_ARITHMETIC = {
     "send",
     "sendc",
@@ -91,7 +92,7 @@ _INTEL_NOT_ARITHMETIC = {
 def _intel_cost(instruction: str, native_lanes: int) -> Cost | None:
     if not (match := _INTEL_INSTRUCTION.match(instruction)) or match[1] in _INTEL_NOT_ARITHMETIC:
         return None
-    opcode, written, slots = match[1], match[3], max(1, int(match[2]) / native_lanes)
+    opcode, written, slots = match[1], (match[3] or "").upper(), max(1, int(match[2]) / native_lanes)
     if opcode == "dpas":  # 8 rows by a depth of 16 halves or 32 bytes, in 8 slots
         return Cost("dpas", 8 * (32 if written in ("D", "UD") else 16), 8)
     if opcode == "dp4a":
@@ -108,21 +109,22 @@ def _loops(lines: list[str]) -> Iterator[range]:
     labels = {line.removesuffix(":"): number for number, line in enumerate(lines) if line.endswith(":")}
     ends = {}
     for number, line in enumerate(lines):
-        if (jump := re.search(r"(?:branch\w* |while\(\d+\) +JIP: +)(\w+)", line)) and labels[jump[1]] < number:
+        if (jump := re.search(r"(?:branch\w* |while ?\(\d+\) +(?:JIP: +)?)(\w+)", line)) and labels[jump[1]] < number:
             ends[labels[jump[1]]] = number
     return (range(start, end) for start, end in ends.items())
 
 
-def main_loop(assembly: str, card: str) -> Loop | None:
-    """The loop with the most products, if any has some."""
+def main_loop(assembly: str, card: str, turns: int | None = None) -> Loop | None:
+    """The outermost loop with the most products, if any has some. `turns` are those of each loop within it."""
     lines = [line.partition(";")[0].strip() for line in assembly.splitlines()]
     if lines[0] == "BB0:":
         costs = [amd_cost(line, card == "RDNA4") for line in lines]
     else:
         costs = [_intel_cost(line, 16 if card == "ArcB" else 8) for line in lines]
     spans = list(_loops(lines))
-    loops = [
-        Loop(list(filter(None, costs[span.start : span.stop])), sum(other.start in span for other in spans) > 1)
-        for span in spans
-    ]
-    return max((loop for loop in loops if loop.products), key=lambda loop: loop.products, default=None)
+    loops = []
+    for span in spans:
+        inner = [other for other in spans if other.start in span and other != span]
+        executed = (costs[number] for part in [span, *inner * ((turns or 1) - 1)] for number in part)
+        loops.append(Loop(list(filter(None, executed)), nested=bool(inner) and turns is None))
+    return max((loop for loop in loops if loop.products), key=lambda loop: (loop.products, loop.slots), default=None)

@@ -20,7 +20,7 @@ void main() {
     for (uint block = 0; block < args.keys; block += THREADS) {
         uint count = min(THREADS, args.keys - block);
         float score = 0.0;
-        for (uint i = 0; i < QK_SIZE; i += WIDTH) {
+        QK_LOOP for (uint i = 0; i < QK_SIZE; i += WIDTH) {
             read_key((first_key + block + min(thread, count - 1)) * QK_SIZE + i, x);
             UNROLLED(e, WIDTH) score += query[i + e] * x[e];
         }

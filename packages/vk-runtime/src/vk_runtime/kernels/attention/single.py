@@ -25,7 +25,12 @@ def single_query(plan: Plan, query: View, key: View, value: View, scale: float, 
         groups=math.prod(batch),
         cost=BYTE_COST * (key.count + value.count) * key.dtype.itemsize,
         arguments={"query": Read(query), "key": Read(key), "value": Read(value), "keys": keys, "scale": float(scale)},
-        defines={"QK_SIZE": qk_size, "V_SIZE": v_size, "V_LANES": max(4, 1 << (v_size // _WIDTH - 1).bit_length())},
+        defines={
+            "QK_SIZE": qk_size,
+            "V_SIZE": v_size,
+            "V_LANES": max(4, 1 << (v_size // _WIDTH - 1).bit_length()),
+            "QK_LOOP": "[[dont_unroll]]" if plan.adapter.few_registers else "",  # unrolled, it holds a whole key
+        },
         threads=_THREADS,
         width=_WIDTH,
     )

@@ -1,8 +1,8 @@
 // C[batch][m][n] = the sum over k of A[batch][m][k] * B[batch][n][k].
 //
 // A workgroup computes one TILE_M x TILE_N tile of C, TILE_K at a time, through shared memory. The next chunks of A and
-// B are prefetched into registers while the engine multiplies these. Rows past an edge repeat the last row, and their
-// results are dropped. With split-K, each split is written as a further batch.
+// B are prefetched into registers while the engine multiplies these, unless the kernel is LEAN. Rows past an edge repeat
+// the last row, and their results are dropped. With split-K, each split is written as a further batch.
 
 #include ENGINE
 #include "operands.glsl"
@@ -50,12 +50,13 @@ void main() {
     clear_accumulators();
 
     uint first_k = split * args.split_k, end_k = min(first_k + args.split_k, args.k);
-    prefetch(first_k);
+    if (LEAN == 0) prefetch(first_k);
     for (uint k = first_k; k < end_k; k += TILE_K) {
+        if (LEAN == 1) prefetch(k);
         store_tiles(k);
         barrier();
         if (ALWAYS_PREFETCHES) prefetch(RAGGED_K == 1 ? k + TILE_K : min(k + TILE_K, end_k - TILE_K));
-        else if (k + TILE_K < end_k) prefetch(k + TILE_K);
+        else if (LEAN == 0 && k + TILE_K < end_k) prefetch(k + TILE_K);
         multiply_tiles();
         barrier();
     }

@@ -69,6 +69,7 @@ def gemm(
         "split_k": split_k,
     }
     defines |= {"SWIZZLE": _SWIZZLE, "SHARED_QUADS": workgroup.shared_quads, "RAGGED_K": k % tile.k > 0}
+    defines["LEAN"] = plan.adapter.few_registers and not engine.matrix_cores and a.element_bytes == 4
     widest = min(workgroup.widest_store, 4) if splits > 1 else workgroup.widest_store
     kernel = Kernel(
         _HERE / "gemm.comp",

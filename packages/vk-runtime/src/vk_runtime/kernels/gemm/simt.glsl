@@ -26,9 +26,9 @@ Sum accumulators[OWN_M][OWN_N];
 uint row_of(uint i) { return (i / 4 * WORKERS_M + thread_m) * 4 + i % 4; }
 uint column_of(uint j) { return (j / 4 * WORKERS_N + thread_n) * 4 + j % 4; }
 
-// The last step prefetches too. Without a branch, compilers interleave the loads with the arithmetic and need fewer
-// registers.
-const bool ALWAYS_PREFETCHES = true;
+// The last step prefetches too. Without a branch, compilers interleave the loads with the arithmetic, for which most
+// need fewer registers. Intel's needs more.
+const bool ALWAYS_PREFETCHES = FEW_REGISTERS == 0;
 
 uint swizzled_row(uint row) { return row; }
 

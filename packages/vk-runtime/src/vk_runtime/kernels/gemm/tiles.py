@@ -52,7 +52,7 @@ _INT8_MMA = {
 # Not timed. These come from the instruction counts of AMD's and Intel's compilers, with the costs of similar tiles.
 # The longer K halves what flushing to fp32 costs, and the threads are as many as keep a unit of AMD's busy.
 _PACKED_FP16_LONG = {Tile(m=128, n=64, k=64, workers_m=32, workers_n=8): TileCost(1.02, 1.45, 20)}
-# Where a thread has few registers. dot4 takes twice the K.
+# Where a thread has few registers. dot4 takes twice the K, in a loop, or the compiler would load all of it at once.
 _LEAN_SIMT = {
     Tile(m=128, n=64, k=16, workers_m=16, workers_n=16): TileCost(1.0, 1.25, 8),
     Tile(m=64, n=64, k=16, workers_m=16, workers_n=8): TileCost(0.95, 1.4, 8),
@@ -145,7 +145,7 @@ def _listed(adapter: Adapter, engine: Engine) -> tuple[dict[Tile, TileCost], lis
         return _PACKED_FP16 if ample else _PACKED_FP16_LONG | _PACKED_FP16, _MORE_PACKED_FP16
     if not engine.matrix_cores:
         defaults, more = (_DOT4, _MORE_DOT4) if engine is DOT4 else (_SIMT, _MORE_SIMT)
-        lean = {for_operand(tile): cost for tile, cost in _LEAN_SIMT.items()}
+        lean = {replace(for_operand(tile), rolled=engine is DOT4): cost for tile, cost in _LEAN_SIMT.items()}
         return (lean, [*defaults, *more]) if adapter.few_registers else (defaults, more)
     if narrow := _NARROW_MMA.get(size := adapter.matrix_subgroup_size):
         more = [for_operand(tile) for tile in _MORE_NARROW_MMA if tile.n // tile.workers_n >= size]

@@ -128,6 +128,7 @@ def _simt(adapter: Adapter, engine: Engine, tile: Tile, defines: dict[str, Defin
         "B_START": chunks * a_pitch,
         **float_engine_defines(adapter, engine),
         "K_LOOP": "[[dont_unroll]]" if tile.rolled else "[[unroll]]",
+        "FEW_REGISTERS": adapter.few_registers,
     }
     return Workgroup(
         threads=tile.workers_m * tile.workers_n,
