@@ -1,4 +1,7 @@
-"""A slice of `scripts/test -s cards`: each engine once, on a card that it serves, and proof that the check can fail."""
+"""A slice of `scripts/test -s cards`: each engine once, on a card that it serves, and proof that the check can fail.
+
+Debian's backport of Mesa moves on, and with it every count and spill. So it serves only for what Debian 13's own lacks.
+"""
 
 import json
 import re
@@ -14,9 +17,9 @@ pytestmark = pytest.mark.network
 ROOT = Path(__file__).parents[2]
 
 
-def check(card, stage, *names):
+def check(card, stage, *names, release="debian13"):
     """Each of `names` is a pattern that some kernel must match. Returns what was printed."""
-    command = [sys.executable, "-m", "benchmarks.cards", card, "--mesa", "newest", "--stage", stage]
+    command = [sys.executable, "-m", "benchmarks.cards", card, "--mesa", release, "--stage", stage]
     result = subprocess.run(
         [*command, "-k", "|".join(f"^{name}" for name in names)], cwd=ROOT, capture_output=True, text=True
     )
@@ -33,7 +36,7 @@ def ceiling(printed, name):
 
 
 def last_line_of(script, card):
-    python, environment = mesa.python_on(mesa.CARDS[card], "newest")
+    python, environment = mesa.python_on(mesa.CARDS[card], "debian13")
     command = [*python, "-m", f"tests.cards.{script}"]
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -56,6 +59,7 @@ def test_dot2_and_dot4_on_gfx906():
         "execute",
         "(lowbit-nvfp4|ceiling-gemm) fp16-dot2 float16",
         "(lowbit-int8-convrot|ceiling-gemm|attention-64-masked) int8-dot4",
+        release="newest",
     )
     assert 1.8 < ceiling(printed, "fp16-dot2")[0] < 2
     assert 3.7 < ceiling(printed, "int8-dot4")[0] < 4
@@ -63,16 +67,20 @@ def test_dot2_and_dot4_on_gfx906():
 
 def test_matrix_cores_on_rdna3_without_bank_conflicts():
     names = "(conv-strided|attention-128|ceiling-gemm) fp16-matrix", "lowbit-e4m3 int8-matrix"
-    assert ceiling(check("RDNA3", "execute", *names), "fp16-matrix")[1] == 1
+    assert ceiling(check("RDNA3", "execute", *names, release="newest"), "fp16-matrix")[1] == 1
 
 
 def test_matrix_cores_on_rdna4():
-    check("RDNA4", "execute", "(gemm-whole|attention-80-causal) bf16-matrix", "gemm-odd int8-matrix")
+    check("RDNA4", "execute", "(gemm-whole|attention-80-causal) bf16-matrix", "gemm-odd int8-matrix", release="newest")
 
 
-@pytest.mark.parametrize(("card", "attention"), [("ArcA", "fp32-fma float16"), ("ArcB", "fp16-matrix")])
-def test_nothing_spills_on_intel(card, attention):
-    check(card, "compile", "conv fp16-matrix", "gemm-gated int8-matrix", f"attention-(64|128-masked) {attention}")
+@pytest.mark.parametrize(
+    ("card", "attention", "release"), [("ArcA", "fp32-fma float16", "debian13"), ("ArcB", "fp16-matrix", "newest")]
+)
+def test_nothing_spills_on_intel(card, attention, release):
+    names = "conv fp16-matrix", "gemm-gated (int8-matrix|fp32-fma float32)", f"attention-(64|128-masked) {attention}"
+    counted = re.findall(r"(\d\.\d\d)  gemm-gated fp32-fma", check(card, "compile", *names, release=release))
+    assert 0.6 < float(*counted) < 1
 
 
 def test_a_tile_that_spills_is_passed_over():
