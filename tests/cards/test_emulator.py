@@ -38,6 +38,11 @@ def test_an_instruction(instruction, a, b, expected):
     assert run(f"v_mov_b32 v2, {a:#x}", f"v_mov_b32 v3, {b:#x}", instruction)[0] == [expected % 2**32] * 64
 
 
+def test_each_bit_is_replicated():
+    program = "s_bitreplicate_b64_b32 s[4:5], 0x8f0f0001", "v_mov_b32 v1, s4", "v_add_u32 v1, s5, v1"
+    assert run(*program, generation=9)[0] == [0xC0FF00FF + 3] * 64
+
+
 def test_a_reduction_across_a_wave():
     steps = ["quad_perm:[1,0,3,2]", "quad_perm:[2,3,0,1]", "row_half_mirror", "row_mirror"]
     controls = [*(f"{step} row_mask:0xf" for step in steps), "row_bcast:15 row_mask:0xa", "row_bcast:31 row_mask:0xc"]

@@ -129,6 +129,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "bfi": lambda mask, a, b: mask & a | ~mask & b,
     "bfm": lambda width, offset: _shift_left(_shift_left(np.ones_like(width), width) - 1, offset),
     "brev": lambda x: sum((x >> bit & 1) << 31 - bit for bit in range(32)),
+    "bitreplicate": lambda x: sum((x.astype(np.uint64) >> bit & 1) * 3 << 2 * bit for bit in range(32)),
     "clz": lambda x: np.where(x == 0, -1, 8 * x.itemsize - _bit_length(x)),
     "ctz": lambda x: _bit_length(x & -x) - 1,
     "sext": lambda x: x,
