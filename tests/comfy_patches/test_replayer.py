@@ -14,6 +14,7 @@ import torch
 import vk_runtime
 from comfyui_vulkan.patches import replay
 from comfyui_vulkan.replay import replayer as replayer_module
+from comfyui_vulkan.replay.arguments import StepCache
 from comfyui_vulkan.replay.replayer import Replayer
 from comfyui_vulkan.replay.trust import Trust
 from comfyui_vulkan.replay.watch import Watch
@@ -56,6 +57,11 @@ def counts_in_an_iterator(network, x, options):
     return x * next(options["iterator"])
 
 
+def counts_in_a_step_cache(network, x, options):
+    options["cache"].count += 1
+    return x * options["cache"].count
+
+
 def remembers_its_input(network, x, options):
     if network.last is not x:
         network.last, network.doubled = x, x * 2
@@ -70,6 +76,7 @@ def remembers_its_input(network, x, options):
         counts_in_its_arguments,
         counts_in_a_patch,
         counts_in_an_iterator,
+        counts_in_a_step_cache,
         remembers_its_input,
     ],
 )
@@ -78,6 +85,7 @@ def test_results_are_those_without_replay(forward):
         network, results, count = torch.nn.Module(), [], 0
         network.count, network.last = 0, None
         extras = {"iterator": itertools.count()} if forward is counts_in_an_iterator else {}
+        cache = SimpleNamespace(count=0)
 
         def patch():
             nonlocal count
@@ -87,7 +95,7 @@ def test_results_are_those_without_replay(forward):
         with sampling() as (replayer, reasons):
             same, other = torch.ones(4, device=device), torch.full((4,), 5.0, device=device)
             for x in (*[same] * 7, other):
-                options = {"seen": [], "patch": patch, **extras}
+                options = {"seen": [], "patch": patch, "cache": StepCache(cache), **extras}
                 results.append((replayer.call(network, forward, (x, options), {}).tolist(), "seen" in options))
         return results, reasons
 

@@ -172,7 +172,24 @@ def test_replay_follows_scheduled_loras(run, sides, offloaded):
     assert rms(plain.arrays[1] - expected.arrays[1]) > 0.1 * rms(plain.arrays[1])
 
 
-@pytest.mark.parametrize("patch", ["HyperTile", "PatchModelAddDownscale", "SelfAttentionGuidance", "EasyCache"])
+@pytest.mark.parametrize(
+    ("architecture", "kind", "control"),
+    [
+        ("sdxl", "EasyCache", "union"),
+        ("flux", "EasyCache", None),
+        ("zimage", "EasyCache", None),
+        ("wan", "LazyCache", None),
+    ],
+)
+def test_the_steps_that_a_cache_does_not_skip_are_replayed(run, architecture, kind, control):
+    actual, expected = run(FP32, ("replay:step_cache", architecture, kind, 3.0, control), TRANSFORMER)
+    assert_agree(FP32, actual, expected)
+    assert not actual.not_replayed and replayed_share(actual) > 0.35
+    all_steps = run(FP32, ("replay:step_cache", architecture, kind, 0.0, control), TRANSFORMER)[0]
+    assert actual.launched["attention"] < all_steps.launched["attention"]
+
+
+@pytest.mark.parametrize("patch", ["HyperTile", "PatchModelAddDownscale", "SelfAttentionGuidance"])
 def test_a_core_patch_with_a_state_is_not_replayed(run, patch):
     actual, expected = run(FP32, ("replay:patched", patch), UNET)
     assert_agree(FP32, actual, expected)

@@ -31,7 +31,6 @@ PATCHES = {
     "PerturbedAttentionGuidance": lambda model: nodes_pag.PerturbedAttentionGuidance.execute(model, 1.0)[0],
     "SelfAttentionGuidance": lambda model: nodes_sag.SelfAttentionGuidance.execute(model, 0.5, 2.0)[0],
     "HyperTile": lambda model: nodes_hypertile.HyperTile.execute(model, 8, 3, 2, False)[0],
-    "EasyCache": lambda model: nodes_easycache.EasyCacheNode.execute(model, 0.2, 0.15, 0.95, False)[0],
     "PatchModelAddDownscale": lambda model: nodes_model_downscale.PatchModelAddDownscale.execute(
         model, 3, 2.0, 0.0, 0.5, True, "bilinear", "bilinear"
     )[0],
@@ -49,6 +48,16 @@ def patched(patch):
         return _sample(model, latent, _prompts(architecture), "uni_pc" if patch == "uni_pc" else "euler", STEPS)
     finally:
         root.setLevel(level)
+
+
+def step_cache(architecture, kind, threshold, control=None):
+    """Of ten steps, it may skip those in the middle."""
+    model = getattr(nodes_easycache, f"{kind}Node").execute(_model(architecture), threshold, 0.2, 0.7, False)[0]
+    extras = {}
+    if control:
+        extras["control"], hint = _control(control, model)
+        extras["control"].set_cond_hint(hint, strength=0.8)
+    return _sample(model, _latent(model), _prompts(architecture, **extras), steps=2 * STEPS)
 
 
 def in_a_worker_thread():

@@ -1,6 +1,7 @@
 """A step is thousands of operators, for whose Python a quick GPU waits. Later steps replay an earlier one."""
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from comfyui_vulkan.replay.trust import Trust
 from comfyui_vulkan.replay.watch import Watch
 
 FEWEST_STEPS = 3
+_AROUND_THE_NETWORK = "diffusion_model"  # ComfyUI's WrappersMP.DIFFUSION_MODEL
 _MODES = ("auto", "always", "off")
 _replayers: list[Replayer] = []
 """That of the sampler which is running. ComfyUI's threads for several GPUs use it too."""
@@ -107,8 +109,32 @@ def _make_replayable(kind: type[Module]) -> bool:
         def call(self: Module, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not _replayers:
                 return original(self, *args, **kwargs)
+            if hasattr(self, "_forward") and _join_the_wrappers(kwargs.get("transformer_options")):
+                return original(self, *args, **kwargs)
             return _replayers[-1].call(self, original, args, kwargs)
 
         call.is_replayable = True  # type: ignore[attr-defined]
         kind.__call__ = call  # type: ignore[method-assign]
     return hasattr(kind.__call__, "is_replayable")
+
+
+def _join_the_wrappers(options: Any) -> bool:
+    """A wrapper such as EasyCache decides at each step whether the network runs at all, so replay goes inside it.
+
+    Returns whether there is one. `options` are the call's own, but the tables in them may be the model's.
+    """
+    tables = options.get("wrappers", {}) if type(options) is dict else {}
+    if not any(tables.get(_AROUND_THE_NETWORK, {}).values()):
+        return False
+    options["wrappers"] = tables | {_AROUND_THE_NETWORK: tables[_AROUND_THE_NETWORK] | {__name__: [_innermost]}}
+    return True
+
+
+def _innermost(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """The replayer finds the options and a ControlNet's residuals by name, and wrappers pass them by position."""
+    parameters = inspect.signature(executor.original).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    if not _replayers or executor.idx + 1 < len(executor.wrappers) or len(args) > len(names):
+        return executor(*args, **kwargs)
+    named = dict(**dict(zip(names, args, strict=False)), **kwargs)
+    return _replayers[-1].call(executor.class_obj, lambda _, **given: executor(**given), (), named)

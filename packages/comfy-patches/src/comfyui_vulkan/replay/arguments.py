@@ -34,6 +34,25 @@ class _Identity:
         return id(self.value)
 
 
+class StepCache:
+    """Stands for EasyCache's or LazyCache's state, which travels in the options and changes at every step.
+
+    Only the wrappers around a network use it, so it selects no graph. A network that did use it would get the real
+    one's attributes, and would count as keeping a state.
+    """
+
+    def __init__(self, cache: object) -> None:
+        vars(self).update(_cache=cache, _uses=[])
+
+    def __getattr__(self, name: str) -> Any:
+        self._uses.append(name)
+        return getattr(self._cache, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._uses.append(name)
+        setattr(self._cache, name, value)
+
+
 class Arguments:
     """Patches, such as FreeU's and PAG's, are functions and objects. They are described by all that they hold."""
 
@@ -71,6 +90,8 @@ class _Description:
         kind, seen = type(value), self._seen
         if kind in _DATA or isinstance(value, enum.Enum):
             return kind, value
+        if kind is StepCache:
+            return _Identity(value._cache), len(value._uses)
         if kind in (Tensor, torch.nn.Parameter):
             if value.device.type == "vk":
                 self.tensors.append(value)

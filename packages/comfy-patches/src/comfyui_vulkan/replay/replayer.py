@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn import Module
 
-from comfyui_vulkan.replay.arguments import Arguments, Opaque
+from comfyui_vulkan.replay.arguments import Arguments, Opaque, StepCache
 from comfyui_vulkan.replay.trust import Trust
 from comfyui_vulkan.replay.watch import Watch
 from vk_runtime import Graph, capture
@@ -98,11 +98,8 @@ class Replayer:
             raise Opaque("gradients are being computed")
         if stranger := self._watch.waiting_stranger():
             raise Opaque(stranger)
-        # Some samplers pass a slice of their schedule, which lies elsewhere in its block at each step.
-        options = kwargs.get("transformer_options")
-        sigmas = options.get("sigmas") if type(options) is dict else None
-        if options and type(sigmas) is torch.Tensor and sigmas.untyped_storage().nbytes() != sigmas.nbytes:
-            options["sigmas"] = sigmas.clone()
+        if type(options := kwargs.get("transformer_options")) is dict:
+            _make_steps_alike(options)
         arguments = Arguments(args, kwargs, self._trust)
         if not arguments.tensors:
             raise Opaque("it runs on the CPU")
@@ -191,6 +188,15 @@ class Replayer:
 
     def _report(self, network: Module, reason: str) -> None:
         self._reasons.setdefault(type(network).__name__, reason)
+
+
+def _make_steps_alike(options: dict[str, Any]) -> None:
+    # Some samplers pass a slice of their schedule, which lies elsewhere in its block at each step.
+    sigmas = options.get("sigmas")
+    if type(sigmas) is torch.Tensor and sigmas.untyped_storage().nbytes() != sigmas.nbytes:
+        options["sigmas"] = sigmas.clone()
+    if type(options.get("easycache")).__module__.endswith("nodes_easycache"):
+        options["easycache"] = StepCache(options["easycache"])
 
 
 def _are_unchanged(arguments: Arguments) -> bool:
