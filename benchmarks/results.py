@@ -18,6 +18,11 @@ COARSE_TOLERANCE = 0.08
 Results = Mapping[str, Mapping[str, Record]]  # by side, then by the workload's label
 
 
+def difference(result: np.ndarray, expected: np.ndarray) -> float:
+    """As a share of the expected result's RMS."""
+    return float(np.sqrt(np.mean((result - expected) ** 2) / np.mean(expected**2)))
+
+
 def check(record: Record, side: str, workload: Workload, folder: Path) -> None:
     """Sets the record's difference from the reference, and its error if the result is wrong."""
     if record.output is None:
@@ -29,8 +34,7 @@ def check(record: Record, side: str, workload: Workload, folder: Path) -> None:
     elif record.calls is not None and not record.calls["gpu"]:
         record.error = "nothing ran on the GPU"
     elif references and references[0] != Path(record.output):
-        expected = np.load(references[0])
-        record.difference = float(np.sqrt(np.mean((result - expected) ** 2) / np.mean(expected**2)))
+        record.difference = difference(result, np.load(references[0]))
         if not record.difference <= TOLERANCE.get(record.dtype or "", COARSE_TOLERANCE):
             record.error = "the result differs from the reference"
 

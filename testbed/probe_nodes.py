@@ -1,4 +1,4 @@
-"""Custom nodes that let a client skip the text encoder, and read a picture before it is rounded to 8 bits."""
+"""Custom nodes for a client: to skip the text encoder, to read a picture unrounded, and to patch as a pack does."""
 
 from typing import Any
 
@@ -34,4 +34,20 @@ class SeededText:
         return ([[text, {"pooled_output": text[:, 0, :768]}]],)
 
 
-NODE_CLASS_MAPPINGS = {"PictureAsLatent": PictureAsLatent, "SeededText": SeededText}
+class PackPatch:
+    """Runs in every cross-attention and changes nothing, so all that it costs is that no step is replayed."""
+
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "patch"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL",)}}
+
+    def patch(self, model: Any) -> tuple[Any]:
+        patched = model.clone()
+        patched.set_model_attn2_output_patch(lambda hidden, options: hidden)
+        return (patched,)
+
+
+NODE_CLASS_MAPPINGS = {kind.__name__: kind for kind in (PictureAsLatent, SeededText, PackPatch)}

@@ -151,12 +151,12 @@ def checkpoint(architecture: str, tiny: bool = False) -> Weights:
     )
 
 
-def flux_in_fp8(tiny: bool = False) -> Weights:
-    """A checkpoint of the diffusion model in plain fp8, and the VAE."""
-    config = _model_config("flux", tiny)
-    config.set_inference_dtype(torch.float8_e4m3fn, torch.bfloat16)
+def checkpoint_without_text_encoder(architecture: str, dtype: torch.dtype, tiny: bool = False) -> Weights:
+    """The diffusion model in `dtype`, and the VAE."""
+    config = _model_config(architecture, tiny)
+    config.set_inference_dtype(dtype, torch.bfloat16)
     unet = weights(config.get_model({}).diffusion_model.state_dict())
-    vae = {f"vae.{name}": tensor for name, tensor in vae_weights("flux", tiny).items()}
+    vae = {f"vae.{name}": tensor for name, tensor in vae_weights(architecture, tiny).items()}
     return config.process_unet_state_dict_for_saving(unet) | vae
 
 
@@ -210,15 +210,18 @@ def import_stock_comfyui(*flags: str) -> None:
 
 
 def main() -> None:
+    makers = {name: functools.partial(checkpoint, name) for name in ("sd15", "sdxl", "flux")} | {
+        "flux-fp8": functools.partial(checkpoint_without_text_encoder, "flux", torch.float8_e4m3fn),
+        "wan": functools.partial(checkpoint_without_text_encoder, "wan", torch.float16),
+    }
     parser = argparse.ArgumentParser(description="Writes checkpoints with seeded weights.")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("architectures", nargs="+", choices=["sd15", "sdxl", "flux", "flux-fp8"])
+    parser.add_argument("architectures", nargs="+", choices=makers)
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
     import_stock_comfyui("--cpu")
     for architecture in options.architectures:
-        tensors = flux_in_fp8(options.tiny) if architecture == "flux-fp8" else checkpoint(architecture, options.tiny)
-        save(tensors, options.folder / f"{architecture}.safetensors")
+        save(makers[architecture](options.tiny), options.folder / f"{architecture}.safetensors")
 
 
 if __name__ == "__main__":
