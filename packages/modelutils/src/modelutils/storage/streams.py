@@ -15,12 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modelutils.allocator import release_freed_memory
 from modelutils.errors import ModelUtilsError
 from modelutils.storage.source import Ref, Source, Tensors
 from modelutils.storage.writer import Sink
 
 _READERS = 2  # UEL clears each buffer while it holds the GIL, so more gain little, and malloc keeps memory for each
 _MOST_PENDING = 16  # units or results, however small
+_LEAST_LARGE = 32 << 20  # bytes of a unit, below which the heaps hold too little to be worth a look
 _LEAST_NOT_FINITE = {  # as bits, without the sign
     torch.float8_e4m3fn: 0x7F,
     torch.float8_e5m2: 0x7C,
@@ -66,6 +68,8 @@ def read_ahead(requests: Sequence[Request], largest: int, pin: bool) -> Generato
             while waiting or pending:
                 while waiting and has_room(waiting[0][0]):
                     size, request = waiting.popleft()
+                    if size > max(largest // 2, _LEAST_LARGE):
+                        release_freed_memory()
                     pending.append((size, readers.submit(_read, request, pin)))
                 tensors, release = pending[0][1].result()
                 with release:
