@@ -7,7 +7,7 @@ from e2e.prompts import short_prompt
 
 def test_cancel_in_the_middle_of_a_kernel(server, healthy, inject):
     inject("cancel_in_mid_kernel", kind="attention")
-    outcome = server.run(short_prompt(size=768), check=False)
+    outcome = server.run(short_prompt(size=512), check=False)
     assert outcome.error == "interrupted"
     assert server.get("/vulkan/status")["last_prompt"]["outcome"] == "cancelled"
     assert 0 < inject("share_of_cancelled_kernel") < 0.5
