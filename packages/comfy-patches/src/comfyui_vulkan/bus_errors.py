@@ -7,9 +7,9 @@ the allocator's. Windows needs none, as it lets nobody cut a mapped file.
 
 import ctypes
 import mmap
-import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -62,7 +62,7 @@ class Net:
 
     def trap(self, addresses: range) -> None:
         """Makes the next access to a mapping a fault, whatever its file holds."""
-        with open(os.memfd_create("overwritten")) as empty:
+        with tempfile.TemporaryFile() as empty:
             self._replace(addresses, 0, empty.fileno())
 
     def _handle(self, number: int, info: "ctypes._Pointer[_Info]", _context: int) -> None:
