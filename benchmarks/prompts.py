@@ -38,7 +38,7 @@ class Settings:
 
 
 def picture(settings: Settings, usual: Node) -> Workflow:
-    sampling = {"seed": settings.seed, "steps": settings.steps, "sampler_name": settings.sampler}
+    sampling: dict[str, Any] = {"seed": settings.seed, "steps": settings.steps, "sampler_name": settings.sampler}
     made = text_to_image(f"{settings.model}.safetensors", settings.size, settings.size, **sampling)
     made["positive"]["inputs"]["text"] += f", number {settings.seed}"
     del made["probe"], made["pixels"]
@@ -122,7 +122,7 @@ def usual_node(server: Server, kind: str, **given: Any) -> dict[str, Any]:
 def measure(server: Server, case: Case, rounds: int) -> tuple[float, Outcome]:
     """The shortest time, and the last prompt. Training's is that of one step, without the set-up."""
 
-    def run(**changes: int) -> Outcome:
+    def run(**changes: Any) -> Outcome:
         return server.run(case.workflow(replace(case.settings, **changes), functools.partial(usual_node, server)))
 
     steps = case.settings.steps
@@ -167,7 +167,7 @@ def main() -> int:
     if not cases:
         parser.error(f"no case matches {options.only}")
 
-    checks = {}
+    checks: dict[str, bool] = {}
     with Servers() as group:
         stock, usual = group.start_stock(options.reference), group.start()
         servers = {name: group.start(environment=TWO_DEVICES) if name == "CFG split" else usual for name in cases}
