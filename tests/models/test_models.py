@@ -274,3 +274,9 @@ def test_training_a_lora(run, architecture, bypass):
     """Under SGD a LoRA's change is the sum of its gradients."""
     actual, expected = run(FP32, ("training:train", architecture, bypass), {"attention", "linear", "reduction"})
     assert_agree(FP32, actual, expected)
+
+
+def test_training_in_fp16_keeps_small_gradients(run):
+    actual, expected = run("baseline", ("training:train_in_the_models_type",), {"attention", "linear", "reduction"})
+    assert torch.float16 in actual.dtypes
+    assert_agree("baseline", actual, expected)

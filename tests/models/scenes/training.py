@@ -1,7 +1,11 @@
 """ComfyUI's Train LoRA node."""
 
+from unittest import mock
+
+import comfy.model_management as management
 import torch
 from comfy_extras import nodes_train
+from torch.nn.functional import mse_loss
 
 from models.scenes.diffusion import _latent, _model, _prompts
 
@@ -33,10 +37,20 @@ def train(architecture, bypass, **changes):
     model.cached_patcher_init = (lambda **_: model, ())
     settings = {name: [value] for name, value in (SETTINGS | changes | {"bypass_mode": bypass}).items()}
     torch.manual_seed(0)
-    lora, losses, _ = nodes_train.TrainLoraNode.execute(
-        [model], [{"samples": _latent(model)}], [_prompts(architecture)[0]], **settings
-    )
+    latents = {"samples": _latent(model).repeat(*settings["batch_size"], 1, 1, 1)}
+    lora, losses, _ = nodes_train.TrainLoraNode.execute([model], [latents], [_prompts(architecture)[0]], **settings)
     learned = [
         weight.flatten().cpu() for name, weight in lora.items() if name.endswith((".diff", ".diff_b", "down.weight"))
     ]
     return [torch.tensor(losses["loss"]), torch.cat(learned)]
+
+
+def train_in_the_models_type():
+    """The loss is divided as for a picture of 1024², whose gradients are that small. The CPU trains in fp32.
+
+    With a batch of one in fp16, stock ComfyUI's own loss is NaN.
+    """
+    share = _latent(_model("sdxl")).numel() / (4 * 128 * 128)
+    dtype = "fp32" if management.get_torch_device().type == "cpu" else "none"
+    with mock.patch.object(nodes_train, "_create_loss_function", lambda _: lambda *pair: share * mse_loss(*pair)):
+        return train("sdxl", False, steps=1, batch_size=2, training_dtype=dtype, gradient_checkpointing=False)

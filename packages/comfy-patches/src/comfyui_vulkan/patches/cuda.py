@@ -43,6 +43,12 @@ def redirect_calls(management: ModuleType, edit: Editor) -> None:
         ipc_collect=lambda: None,
         _lazy_init=_refuse,  # PyTorch calls it before the first use of any CUDA device
     )
+
+    @edit.wrap(torch.amp.GradScaler, "__init__")
+    def scale_gradients(original: Any, self: Any, device: str, *args: Any, **kwargs: Any) -> None:
+        """Train LoRA asks for CUDA's, which would switch itself off and let fp16 gradients underflow."""
+        original(self, "vk" if device == "cuda" and not on_cpu(management) else device, *args, **kwargs)
+
     # The alias adds to the cost of every `.to()`, so it is made only where there is a node to use it.
     if _is_aliased() and (packs := _node_packs()):
 
