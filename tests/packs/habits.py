@@ -125,9 +125,6 @@ def loads_files(folder):
     for device in (comfy.model_management.get_torch_device(), torch.device("cuda")):
         loaded += [comfy.utils.load_torch_file(path, device=device) for path in paths]
     assert all(each["x"].device == GPU and each["x"].cpu().equal(x) for each in loaded)
-    torch.jit.save(torch.jit.trace(layer := nn.Linear(4, 4), x), script := io.BytesIO())
-    traced = torch.jit.load(io.BytesIO(script.getvalue()), map_location="cuda")
-    torch.testing.assert_close(traced(x.cuda()).cpu(), layer(x))
 
 
 def loads_with_transformers(folder):
@@ -142,13 +139,26 @@ def loads_with_transformers(folder):
         torch.testing.assert_close(loaded(tokens.cuda())[0].cpu(), model(tokens)[0])
 
 
-def scripts_and_compiles():
-    def function(x):
-        return x.to(torch.float32) + torch.linspace(0, 1, 8, device=x.device) + x.new_ones(8)
+def _ramp(x):
+    return x.to(torch.float32) + torch.linspace(0, 1, 8, device=x.device) + x.new_ones(8)
 
+
+def compiles():
     x = seeded(8)
-    for compiled in (torch.jit.script(function), torch.compile(function, fullgraph=True)):
-        torch.testing.assert_close(compiled(x.cuda()).cpu(), function(x))
+    torch.testing.assert_close(torch.compile(_ramp, fullgraph=True)(x.cuda()).cpu(), _ramp(x))
+
+
+def uses_torchscript():
+    x = seeded(8)
+    torch.testing.assert_close(torch.jit.script(_ramp)(x.cuda()).cpu(), _ramp(x))
+    torch.jit.save(torch.jit.trace(layer := nn.Linear(8, 4), x), script := io.BytesIO())
+    traced = torch.jit.load(io.BytesIO(script.getvalue()), map_location="cuda")
+    torch.testing.assert_close(traced(x.cuda()).cpu(), layer(x))
+
+
+def scales_gradients():
+    for scaler in (torch.amp.GradScaler(), torch.amp.GradScaler("cuda"), torch.cuda.amp.GradScaler()):
+        assert scaler.scale(torch.ones(1).cuda()).item() == 65536
 
 
 def is_not_lured():

@@ -6,6 +6,7 @@ import pytest
 
 from models.sides import Side
 from packs import habits, library
+from runtime.checks import with_torchscript
 
 
 def with_the_pack(folder):
@@ -26,7 +27,8 @@ def comfyui(tmp_path_factory):
     [
         *(habits.chooses_the_gpu, habits.makes_tensors, habits.draws_from_a_seed, habits.autocasts),
         *(habits.watches_memory, habits.swaps_blocks, habits.loads_files, habits.loads_with_transformers),
-        *(habits.scripts_and_compiles, habits.is_not_lured),
+        *(habits.compiles, habits.scales_gradients, habits.is_not_lured),
+        pytest.param(habits.uses_torchscript, marks=with_torchscript),
     ],
 )
 def test_a_pack(comfyui, tmp_path, habit):

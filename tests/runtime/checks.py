@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -20,6 +21,7 @@ RELATIVE = {
     torch.bfloat16: 2**-8 + 4e-6,
 }
 layouts = st.sampled_from(["contiguous", "permuted", "gapped", "shifted"])
+with_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 
 
 def seeded(*shape, dtype=torch.float32, seed=0):

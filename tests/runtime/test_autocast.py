@@ -1,5 +1,7 @@
 """Autocast, against the dtypes that PyTorch documents for CUDA's, and the operators that it registers there."""
 
+import re
+
 import pytest
 import torch
 from torch.nn import functional
@@ -48,4 +50,5 @@ def test_every_operator_that_cuda_casts_is_cast():
     missing = cast_on("AutocastCUDA") - cast_on("AutocastPrivateUse1")
     only_for_cuda = ("cudnn_", "_thnn_", "_cudnn_", "miopen_", "_scaled_dot_product_flash", "_convolution.deprecated")
     assert len(cast_on("AutocastCUDA")) > 100
-    assert [name for name in missing if not name.startswith(only_for_cuda) and "Dimname" not in name] == []
+    for_named_tensors = re.compile("[Dd]imname|names_")
+    assert [name for name in missing if not name.startswith(only_for_cuda) and not for_named_tensors.search(name)] == []

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import vk_runtime
-from runtime.checks import check, seeded
+from runtime.checks import check, seeded, with_torchscript
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -88,14 +88,18 @@ def test_pinning_is_ignored():
     assert [tensor.tolist() for tensor in made] == [[1, 1]] * 5
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_the_factories_still_serve_the_rest_of_pytorch():
-    def function(x):
-        return torch.zeros_like(x) + torch.ones(2)
-
     with torch.device("meta"):
         assert torch.empty(2).is_meta
     assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
+
+
+@with_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_factories_can_be_scripted():
+    def function(x):
+        return torch.zeros_like(x) + torch.ones(2)
+
     assert torch.jit.script(function)(torch.ones(2)).tolist() == [1, 1]
 
 
@@ -140,7 +144,7 @@ def test_numbers_and_cpu_scalars_mix_but_cpu_tensors_do_not():
 def test_saving_and_loading(zipped):
     def again(value, **options):
         torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
-        return torch.load(io.BytesIO(file.getvalue()), **options)
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=zipped, **options)
 
     x = seeded(8)
     for loaded in (again(x.to("vk")), again(x, map_location="vk"), pickle.loads(pickle.dumps(x.to("vk")))):

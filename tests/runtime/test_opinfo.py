@@ -41,7 +41,7 @@ UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_
 TIES_ARE_FREE = {"topk", "kthvalue", "median"}
 WIDER_STATISTICS = {"native_layer_norm", "native_group_norm"}  # in fp32
 # The CPU objects to some calls that have one plain meaning, such as a norm of nothing. These carry them out.
-MORE_LENIENT = {"index_select", "masked_fill", "nn.functional.group_norm", "nn.functional.softshrink"}
+MORE_LENIENT = {"index_select", "linalg.eig", "masked_fill", "nn.functional.group_norm", "nn.functional.softshrink"}
 # The first are compiled for CUDA, and the device has no sparse tensors.
 OPERATORS = [op for op in op_db if not op.name.startswith(("jiterator", "to_sparse"))]
 # Other spellings, and compositions in Python, of operators that the slice has anyway.
@@ -92,7 +92,14 @@ def rebound(x):
     return x.clone().set_(), torch.randperm(5, device=x.device)
 
 
+def unscaled(x):
+    x, found, scale = x.clone(), *(torch.full([1], value, dtype=torch.float32, device=x.device) for value in (0, 4))
+    torch._amp_foreach_non_finite_check_and_unscale_([x], found, scale)
+    return x, torch._amp_update_scale_(scale, found.int(), found, 2.0, 0.5, 1)
+
+
 OPERATORS += [
+    besides("loss scaling", unscaled, 5),
     besides("shifts", shifts, 7),
     besides("rebound", rebound, 3),
     besides("fold", lambda x: functional.fold(x, (4, 5), 2), 8, 12),

@@ -79,7 +79,11 @@ def _load_files() -> None:
         return storage.to(device=cuda_module.device_of(location)) if location.startswith("cuda") else None
 
     torch.serialization.register_package(19, lambda storage: None, restore)  # CUDA's own priority is 20
-    stock = torch.jit.load
+
+
+def _load_torchscript() -> None:
+    if (stock := getattr(torch.jit, "load", None)) is None:  # the newest PyTorch has no TorchScript
+        return
 
     @functools.wraps(stock)
     def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +91,7 @@ def _load_files() -> None:
             return stock(f, map_location, *args, **kwargs)
         return stock(f, "cpu", *args, **kwargs).to(place)
 
-    torch.jit.load = load
+    torch.jit.load = load  # type: ignore[attr-defined]
 
 
 def _autocast(is_chosen: Chooser) -> None:
@@ -139,5 +143,6 @@ def alias_cuda(is_chosen: Chooser = lambda frame: "site-packages" not in frame.f
     devices.ALIASES.add("cuda")
     _place_tensors()
     _load_files()
+    _load_torchscript()
     _autocast(is_chosen)
     _answer_questions(is_chosen)

@@ -173,7 +173,7 @@ def sample(operator: Operator, plan: Plan, image: View, grid: View, mode: int, p
     dims = 3 if "3d" in operator.name() else 2
     require(isinstance(image, View) and isinstance(grid, View) and image.rank == grid.rank == dims + 2)
     require(grid.shape[-1] == dims and grid.shape[0] == image.shape[0] and 0 not in image.shape[2:])
-    require(mode in range(5 - dims) and padding in range(3))
+    require(mode in range(3) and padding in range(3))
     require_floats(image.dtype, grid.dtype)
     out = plan.empty_like(image, (*image.shape[:2], *grid.shape[1:-1]))
     return grid_sample(plan, image, grid, (2, 1, 4)[mode], ("zeros", "border", "reflection")[padding], aligned, out)
