@@ -59,7 +59,6 @@ def replay_while_sampling(samplers: ModuleType, edit: Editor) -> None:
                     reasons.setdefault(type(network).__name__, "it is a custom node's model")
             _replayers.append(replayer := Replayer(watch, trust, poll, mode == "always", reasons))
             try:
-                _cover_the_server(watch)
                 return run()
             finally:
                 watch.stop()
@@ -91,13 +90,6 @@ def _networks(guider: Any) -> Iterator[Module]:
                 found.append(getattr(control, "control_model", None))
                 control = getattr(control, "previous_controlnet", None)
     return (network for network in found if isinstance(network, Module))
-
-
-def _cover_the_server(watch: Watch) -> None:
-    """A pack's HTTP route could change a model in mid-run."""
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-    if server is not None:
-        server.loop.call_soon_threadsafe(watch.cover_this_thread)
 
 
 def _make_replayable(kind: type[Module]) -> bool:

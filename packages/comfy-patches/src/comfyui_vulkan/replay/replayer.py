@@ -55,21 +55,20 @@ class Replayer:
         self._replayed: set[Module] = set()
         self._obstacles: dict[Module, str] = {}
         """Why the latest capture failed."""
-        self._capturing = 0
         self._generation = 0
         """Grows whenever all graphs are dropped."""
         self._lock = threading.Lock()
 
     def call(self, network: Module, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._watch.cover_this_thread(sampling=True)
+        self._watch.count_this_thread_as_sampling()
         function = functools.partial(method, network, *args, **kwargs)
         if network in self._given_up:
-            return self._run(function)
+            return function()
         try:
             arguments = self._examine(args, kwargs)
         except Opaque as obstacle:
             self._give_up(network, str(obstacle))
-            return self._run(function)
+            return function()
         with self._lock:
             self._drop_stale_graphs()
 
@@ -86,7 +85,7 @@ class Replayer:
         elif call.wasted < _ATTEMPTS:
             return self._capture(network, call, function, arguments)
         del arguments  # which would keep the residuals in VRAM
-        return self._run(function)
+        return function()
 
     def finish(self) -> None:
         """Gives a reason for each network that was called and never replayed."""
@@ -105,18 +104,10 @@ class Replayer:
             raise Opaque("it runs on the CPU")
         return arguments
 
-    def _run(self, function: Callable[[], Any]) -> Any:
-        if self._capturing or any(call.graph for call in list(self._calls.values())):
-            return function()
-        with self._watch.resting():
-            result = function()
-        self._watch.finding = self._watch.finding or "another model runs unwatched"
-        return result
-
     def _warm_up(self, network: Module, function: Callable[[], Any], arguments: Arguments, shapes: Any) -> Any:
         """A network that keeps an argument may recognise it later, and then skip work that another would need."""
         references = list(map(sys.getrefcount, arguments.tensors))
-        result = self._run(function)
+        result = function()
         if any(map(int.__gt__, map(sys.getrefcount, arguments.tensors), references)):
             self._give_up(network, "it keeps its arguments")
         else:
@@ -124,8 +115,7 @@ class Replayer:
         return result
 
     def _replay(self, call: _Call, graph: Graph[Any], arguments: Arguments) -> Any:
-        with self._watch.resting():
-            result = graph.replay(arguments.tensors, self._poll)
+        result = graph.replay(arguments.tensors, self._poll)
         if result is None:
             call.graph = None
         else:
@@ -142,13 +132,8 @@ class Replayer:
         with self._lock:
             if self._drop_stale_graphs():
                 self._watch.reset()
-            self._capturing += 1
             generation, random_state, start = self._generation, random.getstate(), time.perf_counter()
-        try:
-            result, graph = capture(function, arguments.tensors)
-        finally:
-            with self._lock:
-                self._capturing -= 1
+        result, graph = capture(function, arguments.tensors)
 
         if finding := self._watch.finding:
             graph = f"{finding} during its steps"
