@@ -1,12 +1,13 @@
 """The project's checks. They run in the tests' environment: `scripts/test -s NAME`."""
 
 import shutil
+import tomllib
 from pathlib import Path
 
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "tests"]
+nox.options.sessions = ["lint", "types", "tests", "pytorch"]
 
 PACKAGES = sorted(manifest.parent for manifest in Path("packages").glob("*/pyproject.toml"))
 
@@ -33,6 +34,18 @@ def tests(session: nox.Session) -> None:
         session.run("pytest", *session.posargs)
     else:
         session.run("pytest", "-n", "2", "--dist", "loadfile", "--durations", "15", env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+def pytorch(session: nox.Session) -> None:
+    """With the PyTorch of Nix and Windows, run the tests that depend most on its version, or those after `--`."""
+    pins = tomllib.loads(Path("pins.toml").read_text(encoding="utf-8"))["nix"]
+    folder = Path(f".deps/torch-{pins['torch']}").absolute()
+    if not folder.exists():  # it borrows NVIDIA's libraries from the newest PyTorch, which lacks only this one
+        wanted = ["nvidia-curand", *(f"{name}=={version}" for name, version in pins.items())]
+        session.run("pip", "install", "--no-compile", "--no-deps", "--target", folder, *wanted, silent=True)
+    sensitive = [f"tests/runtime/test_{name}.py" for name in ("autocast", "compatibility", "loss_scaling", "private")]
+    session.run("pytest", *(session.posargs or ["tests/packs", *sensitive]), env={"PYTHONPATH": str(folder)})
 
 
 @nox.session

@@ -21,7 +21,7 @@ let
       '';
 in
 {
-  torch = check "torch" "python ${./check_torch.py} ${pins.torch}";
+  torch = check "torch" "python ${./check_torch.py} ${pins.nix.torch}";
 
   tests = check "tests" ''
     cp -r --no-preserve=mode ${lib.cleanSource ../.} source

@@ -96,5 +96,5 @@ let
   found = python3.pkgs.torch.version;
 in
 lib.warnIf (
-  found != pins.torch
-) "comfyui-vulkan is tested with PyTorch ${pins.torch}, but this nixpkgs has ${found}." python
+  found != pins.nix.torch
+) "comfyui-vulkan is tested with PyTorch ${pins.nix.torch}, but this nixpkgs has ${found}." python

@@ -31,8 +31,8 @@ def fetch_comfyui(destination: Path) -> None:
     if digest != sdist["sha256"]:
         sys.exit(f"{sdist['file']} has the SHA-256 {digest}, but pins.toml expects {sdist['sha256']}.")
     with tarfile.open(archive) as tar:
-        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python 3.11.2 has no filters.
-        tar.extractall(staging, [member for member in tar if member.name.startswith(sdist["folder"] + "/")])
+        members = [member for member in tar if member.name.startswith(sdist["folder"] + "/")]
+        tar.extractall(staging, members, filter="data")
     shutil.rmtree(destination, ignore_errors=True)
     (staging / sdist["folder"]).rename(destination)
     shutil.rmtree(staging)

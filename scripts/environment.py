@@ -60,13 +60,13 @@ def variables(inherited: Mapping[str, str], shaderc: Path, *commands: Path) -> d
         "VKRT_SHADERC": inherited.get("VKRT_SHADERC") or str(shaderc),
         # Set-up compiles nothing, so without a cache every start would compile PyTorch's modules again.
         "PYTHONDONTWRITEBYTECODE": "",
+        # Our Pythons are no virtual environments, so they would see what `pip install --user` has left.
+        "PYTHONNOUSERSITE": "1",
         "PATH": search_path(*map(str, commands), inherited.get("PATH", os.defpath)),
     }
 
 
 def small_variables(inherited: Mapping[str, str]) -> dict[str, str]:
-    # This Python is no virtual environment, so it would see what `pip install --user` has left.
-    inherited = {**inherited, "PYTHONNOUSERSITE": "1"}
     if WINDOWS:
         commands = [SMALL.prefix / folder for folder in ("", "Scripts", "Library/bin")]
         # A log that is sent to a file would be in the local code page, which lacks the characters of progress bars.
@@ -77,7 +77,6 @@ def small_variables(inherited: Mapping[str, str]) -> dict[str, str]:
 def test_variables(inherited: Mapping[str, str]) -> dict[str, str]:
     return {
         **variables(inherited, NATIVE / "lib/libshaderc.so", TESTS.python.parent),
-        "VIRTUAL_ENV": str(TESTS.prefix),
         "LD_LIBRARY_PATH": search_path(*library_folders(), inherited.get("LD_LIBRARY_PATH", "")),
         # The Vulkan loader finds lavapipe and the validation layer here. Coming last, they load after the host's
         # drivers, which therefore bind to the host's own libdrm and LLVM.

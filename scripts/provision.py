@@ -1,7 +1,8 @@
 """Fills .deps, with the standard library alone. Nothing of the user's lives there, so it may be deleted.
 
-There are two environments. The small one runs ComfyUI, on Linux and Windows, with a CPU build of PyTorch. The tests'
-one has the PyTorch that Nix users get, which PyPI offers for Linux only as a CUDA build, and a software driver.
+There are two environments, each with the Python of .python-version. The small one runs ComfyUI, on Linux and Windows,
+with a CPU build of PyTorch. The tests' one has the newest PyTorch, which PyPI offers for Linux only as a CUDA build,
+and a software driver.
 
 A step records its inputs once it has finished, and runs again when they change or the record is missing.
 """
@@ -34,12 +35,14 @@ def read_toml(path: Path) -> dict:
     return tomllib.loads(path.read_text(encoding="utf-8"))
 
 
+PYTHON = (ROOT / ".python-version").read_text(encoding="utf-8").strip()
 PINS = read_toml(ROOT / "pins.toml")
 MANIFESTS = {path.parent: read_toml(path) for path in sorted(ROOT.glob("packages/*/pyproject.toml"))}
 GROUPS = read_toml(ROOT / "pyproject.toml")["dependency-groups"]
 
 PAUSES_BEFORE_RETRIES = (2, 10)  # seconds
 DOWNLOADERS = ["py-rattler>=0.30,<0.31", "pypi-simple>=1.8,<2"]
+PYTHON_PACKAGE = f"python {PYTHON}.* *_cp{PYTHON.replace('.', '')}"  # not the free-threaded build
 SHADERC_PACKAGE = "shaderc>=2026.1"
 NATIVE_PACKAGES = [SHADERC_PACKAGE, "libvulkan-loader", "vulkan-validation-layers", "mesa-lavapipe 26.2.*"]
 # Libraries that are loaded by bare name, each with those that must come from the same build.
@@ -94,10 +97,6 @@ class Environment:
     prefix: Path
     python: Path
 
-    @classmethod
-    def virtual(cls, prefix: Path) -> "Environment":
-        return cls(prefix, prefix / ("Scripts/python.exe" if WINDOWS else "bin/python"))
-
     def installed(self, pattern: str) -> list[Path]:
         packages = "Lib/site-packages" if WINDOWS else "lib/python3.??/site-packages"
         return list(self.prefix.glob(f"{packages}/{pattern}"))
@@ -115,21 +114,18 @@ class Environment:
 
 
 SMALL = Environment(DEPS / "python", DEPS / "python" / ("python.exe" if WINDOWS else "bin/python"))
-TESTS = Environment.virtual(DEPS / "venv")
-
-
-def set_up_downloaders(title: str, environment: Environment) -> None:
-    create = partial(run, Path(sys.executable).resolve(), "-m", "venv", "--clear", environment.prefix)
-    step(title, environment.python, lambda: [str(environment.prefix), str(environment.python.resolve())], create)
-    environment.pip_step("the downloaders", DOWNLOADERS, "--quiet", *DOWNLOADERS)
+TESTS = Environment(DEPS / "tests", DEPS / "tests/bin/python")
+TEMPORARY = Environment(DOWNLOADS / "venv", DOWNLOADS / "venv" / ("Scripts/python.exe" if WINDOWS else "bin/python"))
 
 
 def download(*arguments: str | Path) -> None:
     """Runs download.py in the tests' environment, or else in one that lasts as long as this set-up."""
     environment = TESTS
     if not TESTS.installed("rattler"):
-        environment = Environment.virtual(DOWNLOADS / "venv")
-        set_up_downloaders("a temporary Python", environment)
+        environment = TEMPORARY
+        create = partial(run, Path(sys.executable).resolve(), "-m", "venv", "--clear", TEMPORARY.prefix)
+        step("a temporary Python", TEMPORARY.python, lambda: str(TEMPORARY.prefix), create)
+        TEMPORARY.pip_step("the downloaders", DOWNLOADERS, "--quiet", *DOWNLOADERS)
     run(environment.python, ROOT / "scripts/download.py", *arguments)
 
 
@@ -152,7 +148,7 @@ def link_libraries() -> None:
 def requirements(*, testing: bool) -> list[str]:
     """What our packages need from others: to be installed and run, and on request to be tested."""
     projects = [manifest["project"] for manifest in MANIFESTS.values()]
-    wanted = GROUPS["editable"] + (GROUPS["dev"] + GROUPS["tools"]) * testing
+    wanted = GROUPS["editable"] + (GROUPS["dev"] + GROUPS["tools"] + DOWNLOADERS) * testing
     for project in projects:
         wanted += project["dependencies"] + project.get("optional-dependencies", {}).get("test", []) * testing
     ours = tuple(project["name"] for project in projects)
@@ -172,8 +168,8 @@ def install_packages(environment: Environment, pins: dict, wanted: list[str]) ->
 
 def set_up_small() -> None:
     """PyPI's PyTorch is a CPU build on Windows. For Linux, conda-forge has one, which needs no MKL either."""
-    pins = PINS if WINDOWS else PINS["small"]
-    packages = [f"python {PINS['small']['python']}.*", "pip"]
+    pins = PINS["nix" if WINDOWS else "linux"]
+    packages = [PYTHON_PACKAGE, "pip"]
     if not WINDOWS:
         packages += [f"pytorch =={pins['torch']} cpu_generic*", f"torchvision =={pins['torchvision']} cpu*"]
         packages += ["libvulkan-loader"]
@@ -189,10 +185,10 @@ def set_up_small() -> None:
 
 
 def set_up_tests() -> None:
-    set_up_downloaders("Python", TESTS)
+    conda_step("Python to run the tests", TESTS.prefix, [PYTHON_PACKAGE, "pip"])
     conda_step("shaderc and lavapipe", NATIVE, NATIVE_PACKAGES)
     step("library links", LINKS, lambda: [str(NATIVE), LINKED_LIBRARIES], link_libraries)
-    install_packages(TESTS, PINS, requirements(testing=True))
+    install_packages(TESTS, PINS["tests"], requirements(testing=True))
 
 
 def wait_for_lock(file: IO[str]) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import psutil
@@ -24,7 +24,6 @@ from safetensors.numpy import load
 
 CALLS_LINE = "[comfyui-vulkan] calls in this prompt: "
 Workflow = dict[str, dict[str, Any]]
-T = TypeVar("T")
 
 
 class Server:
@@ -83,7 +82,7 @@ class Server:
     def log(self) -> str:
         return (self.data / "server.log").read_text(errors="replace")
 
-    def wait_for(self, condition: Callable[[], T | None], timeout: float = 600) -> T:
+    def wait_for[T](self, condition: Callable[[], T | None], timeout: float = 600) -> T:
         """Polls until `condition` returns something."""
         deadline = time.monotonic() + timeout
         while not (outcome := condition()):

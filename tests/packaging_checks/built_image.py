@@ -80,7 +80,7 @@ def test_the_set_up_is_small_and_only_for_running(run):
     installed = {
         entry["name"]: entry["version"] for entry in json.loads(run("python", "-m", "pip", "list", "--format=json"))
     }
-    assert installed["torch"] == PINS["small"]["torch"]
+    assert installed["torch"] == PINS["linux"]["torch"]
     assert not [name for name in installed if re.match("nvidia|cuda|triton|pytest|playwright", name)]
 
 

@@ -33,7 +33,7 @@ def test_runs_a_workflow_in_the_users_own_folder(source, environment, tmp_path):
     python = str(environment / "bin/python")
 
     install = [python, "-m", "pip", "install", "--no-compile", *SOURCES[source], "-r", comfyui / "requirements.txt"]
-    subprocess.run([*install, f"torch=={PINS['torch']}"], cwd=tmp_path, check=True)
+    subprocess.run([*install, f"torch=={PINS['tests']['torch']}"], cwd=tmp_path, check=True)
     places = subprocess.check_output([python, "-c", WHERE], cwd=tmp_path, text=True).splitlines()
     assert [str(environment) in place for place in places] == [True] * 4, places
     for command in ("comfyui-vulkan", "modelutils"):

@@ -30,7 +30,7 @@ def comfyui_requirements():
 
 
 def assert_pins_satisfy(requirements):
-    versions = {name: wheel["version"] for name, wheel in WHEELS.items()} | {"torch": PINS["torch"]}
+    versions = {name: wheel["version"] for name, wheel in WHEELS.items()} | PINS["nix"]
     for requirement in requirements:
         name = canonicalize_name(requirement.name)
         if name in versions:
@@ -66,7 +66,7 @@ def test_nix_provides_what_comfyui_and_our_packages_require():
 
 def test_this_environment_has_the_pinned_versions():
     for name in ("torch", "torchvision"):
-        assert importlib.metadata.version(name).partition("+")[0] == PINS[name]
+        assert importlib.metadata.version(name).partition("+")[0] == PINS["tests"][name]
     assert f'"{PINS["comfyui"]["version"]}"' in (COMFYUI / "comfyui_version.py").read_text()
 
 

@@ -93,7 +93,7 @@ async def install_python():
 
     Wine cannot download from conda-forge wherever it fails to learn whether a certificate has been revoked.
     """
-    wanted = [f"python {provision.PINS['small']['python']}.*", "pip"]
+    wanted = [provision.PYTHON_PACKAGE, "pip"]
     windows = [
         rattler.GenericVirtualPackage(rattler.PackageName("__win"), rattler.Version("10"), rattler.BuildString("0"))
     ]
@@ -116,7 +116,7 @@ def wine(tools, shaderc):
         subprocess.run([*wine.enter, "xvfb-run", "sh", "-c", "wine wineboot && wineserver --wait"], check=True)
         asyncio.run(install_python())
 
-    provision.provision(lambda: provision.step("Wine", SYSTEM, lambda: "Debian 13", install))
+    provision.provision(lambda: provision.step("Wine", SYSTEM, lambda: ["Debian 13", provision.PYTHON], install))
     for entry in CHECKOUT.glob("*"):
         if entry.is_dir() and entry.name != ".deps":
             shutil.rmtree(entry)

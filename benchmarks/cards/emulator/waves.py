@@ -1,12 +1,12 @@
 """The registers of all of a dispatch's waves. An instruction acts at once on every wave that has reached it."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from .assembly import EXEC, NULL, SCC, SPARE, Operand
 
-Array: TypeAlias = Any
+type Array = Any
 """A NumPy array, whose dtype the instruction decides."""
 _UNWRITTEN = 0x7FC07FC0  # NaN in fp32, bf16 and fp16, and far out of range as an index
 

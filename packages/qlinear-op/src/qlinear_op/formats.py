@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -64,10 +64,7 @@ class Shaped(Protocol):
     def dtype(self) -> torch.dtype: ...
 
 
-Array = TypeVar("Array", bound=Shaped)
-
-
-class Packed(NamedTuple, Generic[Array]):
+class Packed[Array: Shaped](NamedTuple):
     """A weight of `rows` outputs by `depth` inputs: its decoded data, times `scale`, times the rotation."""
 
     data: Array
@@ -84,11 +81,11 @@ class Packed(NamedTuple, Generic[Array]):
     """The level of each code, for formats in planes. Without one, levels count up from minus half the codes."""
 
 
-def tiles_across(weight: Packed[Array]) -> int:
+def tiles_across[Array: Shaped](weight: Packed[Array]) -> int:
     return -(-weight.data.shape[1] // (4 * FORMATS[weight.format].block_bytes))
 
 
-def check(weight: Packed[Array]) -> None:
+def check[Array: Shaped](weight: Packed[Array]) -> None:
     """Raises ValueError, naming the part at fault."""
     data, name, rows, depth, scale, block_scale, block_zero, rotation, codebook = weight
     if name not in FORMATS:
@@ -140,7 +137,7 @@ def check(weight: Packed[Array]) -> None:
         raise ValueError(f"A rotation's size must be one of {ROTATIONS} and divide {depth}, unlike {rotation}.")
 
 
-def check_product(
+def check_product[Array: Shaped](
     source: Array, weight: Packed[Array], bias: Array | None, down: Array | None, up: Array | None
 ) -> None:
     check(weight)

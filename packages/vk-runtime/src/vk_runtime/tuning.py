@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -33,8 +32,6 @@ _LEAST_GAIN = 1.005
 _WIDTHS = (32, 128, 320, 640, 768, 1280, 3072, 5120, 12288)
 _TYPICAL = [Problem(1, *sizes) for sizes in itertools.product((77, 512, 2048, 4352, 32768), _WIDTHS, _WIDTHS[2::2])]
 
-Choice = TypeVar("Choice", Tile, Block)
-
 
 @dataclass
 class Outcome:
@@ -54,7 +51,7 @@ class _Bench:
         self._gpu, self._tick, self._timer = gpu, tick, Timer(gpu)
         self._units = gpu.device.adapter.compute_units
 
-    def _right(
+    def _right[Choice: (Tile, Block)](
         self, run: Callable[[Choice], Tensor], expected: Tensor, choices: list[Choice], outcome: Outcome
     ) -> list[Choice]:
         """The choices that compile and give the expected result."""

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 
@@ -18,7 +18,6 @@ from modelutils.storage.source import Ref
 from modelutils.tools.options import Choice, Flag, Lines, Number, Option, Text, Variant, Variants, using
 from modelutils.tools.tool import Tool, checked
 
-T = TypeVar("T")
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 MAX_RANK = 16384
 
@@ -79,7 +78,7 @@ class Saving(Tool):
         return DTYPES.get(self.dtype, exact_dtype(refs))
 
 
-class Rules(Generic[T]):
+class Rules[T]:
     """Per-layer rules, each turned at once into the settings that it stands for."""
 
     def __init__(self, tool: "Ruled", default: T, build: Callable[[str], T]) -> None:

@@ -6,7 +6,7 @@ What the function does to the device is checked here. The caller must know that 
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,6 @@ from ..driver.memory import Block
 from . import private, transfer
 from .devices import Form, Gpu
 from .tensors import BLOCKS, adopt, block_of, is_ours, write_count
-
-Result = TypeVar("Result")
 
 _LARGEST_CONSTANT, _ALL_CONSTANTS = 2 << 20, 32 << 20  # bytes of uploads that a capture copies
 _PLAIN_DATA = (type(None), bool, int, float, str)
@@ -51,7 +49,7 @@ class _Output(NamedTuple):
     """The arguments of as_strided."""
 
 
-class Graph(Generic[Result]):
+class Graph[Result]:
     """Captured launches. A graph holds no VRAM, and reads the current contents of weights at each replay."""
 
     def __init__(
@@ -160,7 +158,7 @@ class Graph(Generic[Result]):
         return [outputs.get(id(leaf), leaf) for leaf in leaves], rebuild
 
 
-def capture(function: Callable[[], Result], inputs: Sequence[Tensor]) -> tuple[Result, Graph[Result] | str]:
+def capture[Result](function: Callable[[], Result], inputs: Sequence[Tensor]) -> tuple[Result, Graph[Result] | str]:
     """Calls the function, and returns its result with its graph, or with the reason why there is none.
 
     The function returns new tensors, alone or in lists and dictionaries. It must not change CPU tensors that outlive

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from .graph import Graph, Result, capture
+from .graph import Graph, capture
 
 
-def record(
+def record[Result](
     function: Callable[[], Result], inputs: Sequence[Tensor], weights: Iterable[Tensor] = ()
 ) -> tuple[Result, Graph[Result] | None]:
     """As `capture`, but the graph is None if it cannot be had, or if anything but `weights` was uploaded."""

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +19,6 @@ library = torch.library.Library("aten", "IMPL")
 OPERATORS: set[Operator] = set()
 """Those with an implementation of ours."""
 _WITH_DERIVATIVES: dict[Operator, Callable[..., Tensor | None]] = {}
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def register(operator: Operator, function: Callable[..., Any]) -> None:
@@ -60,7 +58,7 @@ def _differentiable(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     return private.below_autograd(operator, *args, **kwargs)
 
 
-def implements(*operators: Operator) -> Callable[[Function], Function]:
+def implements[Function: Callable[..., Any]](*operators: Operator) -> Callable[[Function], Function]:
     """Registers a function on tensors."""
 
     def decorate(function: Function) -> Function:
@@ -71,7 +69,7 @@ def implements(*operators: Operator) -> Callable[[Function], Function]:
     return decorate
 
 
-def differentiates(operator: Operator) -> Callable[[Function], Function]:
+def differentiates[Function: Callable[..., Any]](operator: Operator) -> Callable[[Function], Function]:
     """Registers what a composite runs when a gradient is needed. It may return None, to have it decomposed."""
 
     def decorate(function: Function) -> Function:
@@ -81,7 +79,9 @@ def differentiates(operator: Operator) -> Callable[[Function], Function]:
     return decorate
 
 
-def plans(*operators: Operator, late_numbers: bool = False) -> Callable[[Function], Function]:
+def plans[Function: Callable[..., Any]](
+    *operators: Operator, late_numbers: bool = False
+) -> Callable[[Function], Function]:
     """Registers a planner."""
 
     def decorate(planner: Function) -> Function:

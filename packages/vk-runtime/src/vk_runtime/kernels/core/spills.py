@@ -4,15 +4,12 @@ The defaults are checked on the compilers that we can run. This guards against a
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
 
 from ...driver.errors import VulkanError
 from .plan import Plan
 
-Choice = TypeVar("Choice", bound=Hashable)
 
-
-def first_in_registers(
+def first_in_registers[Choice: Hashable](
     plan: Plan, subject: Hashable, ranked: Sequence[Choice], probe: Callable[[Plan, Choice], None]
 ) -> Choice:
     """The first choice that does not spill, or else the one that spills least.
