@@ -27,13 +27,25 @@ def types(session: nox.Session) -> None:
     )
 
 
+def in_two_processes(session: nox.Session, marks: str) -> None:
+    session.run(
+        "pytest", "-m", marks, "-n", "2", "--dist", "loadfile", "--durations", "15", env={"OMP_NUM_THREADS": "1"}
+    )
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run all tests in two processes, or pytest with the arguments after `--`."""
+    """Run all tests but the slow ones, or pytest with the arguments after `--`."""
     if session.posargs:
         session.run("pytest", *session.posargs)
     else:
-        session.run("pytest", "-n", "2", "--dist", "loadfile", "--durations", "15", env={"OMP_NUM_THREADS": "1"})
+        in_two_processes(session, "not slow")
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Run the tests that CI has no time for."""
+    in_two_processes(session, "slow")
 
 
 @nox.session
@@ -45,7 +57,9 @@ def pytorch(session: nox.Session) -> None:
         wanted = ["nvidia-curand", *(f"{name}=={version}" for name, version in pins.items())]
         session.run("pip", "install", "--no-compile", "--no-deps", "--target", folder, *wanted, silent=True)
     sensitive = [f"tests/runtime/test_{name}.py" for name in ("autocast", "compatibility", "loss_scaling", "private")]
-    session.run("pytest", *(session.posargs or ["tests/packs", *sensitive]), env={"PYTHONPATH": str(folder)})
+    session.run(
+        "pytest", *(session.posargs or ["tests/packs/test_cuda_alias.py", *sensitive]), env={"PYTHONPATH": str(folder)}
+    )
 
 
 @nox.session

@@ -12,7 +12,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-TIERS = ["matrix", "portable", "baseline"]
+PORTABLE = pytest.param("portable", marks=pytest.mark.slow)
+"""Its kernels lie between those of the other two tiers, and the models' tests run on it."""
 
 
 @contextlib.contextmanager
@@ -45,7 +46,7 @@ def fresh_device(reports=None, **environment):
         assert vk_runtime.validation_messages()[said:] == []
 
 
-@pytest.fixture(scope="module", params=TIERS)
+@pytest.fixture(scope="module", params=["matrix", PORTABLE, "baseline"])
 def tier(request):
     """Each tier in turn, for kernels that have a form for matrix cores."""
     with fresh_device(VKRT_TIER=request.param) as adapter:
@@ -53,7 +54,7 @@ def tier(request):
         yield request.param
 
 
-@pytest.fixture(scope="module", params=["portable", "baseline"])
+@pytest.fixture(scope="module", params=[PORTABLE, "baseline"])
 def plain_tier(request):
     """With and without the optional features, for kernels that never use matrix cores."""
     with fresh_device(VKRT_TIER=request.param):

@@ -75,7 +75,8 @@ def test_matrix_cores_on_rdna4():
 
 
 @pytest.mark.parametrize(
-    ("card", "attention", "release"), [("ArcA", "fp32-fma float16", "debian13"), ("ArcB", "fp16-matrix", "newest")]
+    ("card", "attention", "release"),
+    [pytest.param("ArcA", "fp32-fma float16", "debian13", marks=pytest.mark.slow), ("ArcB", "fp16-matrix", "newest")],
 )
 def test_nothing_spills_on_intel(card, attention, release):
     names = "conv fp16-matrix", "gemm-gated (int8-matrix|fp32-fma float32)", f"attention-(64|128-masked) {attention}"

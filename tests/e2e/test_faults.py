@@ -38,6 +38,7 @@ def test_sampling_that_overflows_is_computed_again(server, healthy, scaled):
     assert server.run(short_prompt(model=["unet", 0]) | loud).calls["recomputed"] == {}
 
 
+@pytest.mark.slow
 def test_control_net_that_overflows_is_computed_again(server, healthy):
     links = {"control_net": ["control", 0], "conditioning": ["text", 0], "image": ["hint", 0]}
     outcome = server.run(

@@ -81,6 +81,7 @@ def test_help_covers_both_programs():
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_older_comfyui(start_server, stock, monkeypatch, tmp_path):
     """ComfyUI 0.24.0 gives on Vulkan the picture that the tested version gives on the CPU."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")

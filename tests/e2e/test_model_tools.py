@@ -169,6 +169,7 @@ def test_inspect_and_compare_show_their_reports_as_text(server, page, models, tm
     assert not page.locator(".modelutils-report img").count()
 
 
+@pytest.mark.slow
 def test_our_loader_samples_from_the_gguf_file_that_convert_writes(server):
     small = node("ModelUtilsConvertCheckpoint", file="sd15.safetensors", dtype="Q4_K", output_name="sd15-small")
     decoded = node("ModelUtilsConvertDiffusionModel", file=["small", 0], output_name="sd15-decoded")

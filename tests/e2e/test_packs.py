@@ -66,6 +66,7 @@ def test_recovery_repeats_no_finished_node(server):
     check_recovery_repeats_nothing(server)
 
 
+@pytest.mark.slow
 def test_recovery_repeats_no_finished_node_without_a_cache(changed_server):
     check_recovery_repeats_nothing(changed_server)
 

@@ -110,6 +110,7 @@ def test_second_device(servers, stock, placement):
 
 @pytest.mark.network
 @pytest.mark.parametrize(("precision", "least_psnr"), [("fp32", 80), ("fp16", 45)])
+@pytest.mark.slow
 def test_trained_vae_round_trip(servers, stock, photo, models, precision, least_psnr):
     path = models / "vae" / "trained.safetensors"
     if not path.exists():

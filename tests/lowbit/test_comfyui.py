@@ -59,6 +59,7 @@ def test_a_lora_on_a_convolution(comfyui, tmp_path, name):
     comfyui(diffusion.patches_a_convolution, tmp_path, name)
 
 
+@pytest.mark.slow
 def test_fp16_on_matrix_units(comfyui, tmp_path):
     comfyui(diffusion.computes_in_fp16, tmp_path, "int8 rows")
 
@@ -85,6 +86,7 @@ def test_kitchen_tensors_and_their_transposes(comfyui, name):
         ("Q8_0", "DualCLIPLoader"),
     ],
 )
+@pytest.mark.slow
 def test_a_text_encoder_with_and_without_a_lora(comfyui, tmp_path, name, loader):
     comfyui(text.encodes_for_flux, tmp_path, name, loader)
 
@@ -99,6 +101,7 @@ def test_a_text_encoder_with_and_without_a_lora(comfyui, tmp_path, name, loader)
         ("gemma3", "Gemma3_4B"),
     ],
 )
+@pytest.mark.slow
 def test_language_models_from_gguf(comfyui, tmp_path, architecture, model):
     comfyui(text.generates_logits, tmp_path, architecture, model)
 

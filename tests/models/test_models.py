@@ -47,22 +47,25 @@ class Case(NamedTuple):
     kinds: set
     """Kinds of kernel that must have run."""
     much_used: bool = False
+    slow: bool = False
 
 
 CASES = [
-    *(Case(("diffusion:text_to_image", name), ROTARY, much_used=True) for name in ("flux", "krea2", "wan")),
-    *(Case(("diffusion:text_to_image", name), ROTARY) for name in ("flux2", "zimage", "qwen-image", "chroma", "ltxv")),
+    *(Case(("diffusion:text_to_image", name), ROTARY, much_used=True) for name in ("flux", "wan")),
+    Case(("diffusion:text_to_image", "krea2"), ROTARY, much_used=True, slow=True),
+    Case(("diffusion:text_to_image", "flux2"), ROTARY, slow=True),
+    *(Case(("diffusion:text_to_image", name), ROTARY) for name in ("zimage", "qwen-image", "chroma", "ltxv")),
     Case(("diffusion:text_to_image", "sd3"), UNET),
     Case(("diffusion:text_to_image", "sd15"), UNET),
     Case(("diffusion:text_to_image", "sdxl"), UNET, much_used=True),
     Case(("video:h3", "network"), ROTARY),
     Case(("video:h3", "table"), ROTARY),
     Case(("video:h3_past_the_largest_allocation",), TRANSFORMER),
-    *(Case(("video:ltx2", version), TRANSFORMER) for version in ("2", "2.3")),
+    *(Case(("video:ltx2", version), TRANSFORMER, slow=version == "2") for version in ("2", "2.3")),
     *(Case(("video:wan22", name), ROTARY) for name in ("wan22-i2v", "wan22-5b")),
     Case(("video:h3_vae",), UNET),
-    *(Case((f"video:{name}_sound_vae",), {"convolution"}) for name in ("h3", "ltx2")),
-    *(Case((f"other_media:{name}",), TRANSFORMER) for name in ("music", "shape", "segments")),
+    *(Case((f"video:{name}_sound_vae",), {"convolution"}, slow=True) for name in ("h3", "ltx2")),
+    *(Case((f"other_media:{name}",), TRANSFORMER, slow=name != "shape") for name in ("music", "shape", "segments")),
     Case(("diffusion:edit", "flux"), ROTARY),
     Case(("diffusion:edit", "qwen-image"), ROTARY),
     Case(("diffusion:masked", "sdxl"), UNET),
@@ -72,7 +75,8 @@ CASES = [
     Case(("diffusion:controlled", "flux"), UNET),
     *(Case(("text:encode", name), TRANSFORMER) for name in ("clip-l", "clip-l and clip-g", "t5 and clip-l")),
     Case(("text:encode", "umt5"), {"linear", "attention"}),
-    *(Case(("text:encode", name), TRANSFORMER) for name in ("qwen3", "qwen2.5-vl", "qwen3-vl", "gemma2", "gemma3")),
+    *(Case(("text:encode", name), TRANSFORMER) for name in ("qwen3", "gemma3")),
+    *(Case(("text:encode", name), TRANSFORMER, slow=True) for name in ("qwen2.5-vl", "qwen3-vl", "gemma2")),
     Case(("text:generate_with_changed_layers",), ROTARY),
     Case(("text:see", "clip_vision_model", "gelu"), UNET),
     Case(("text:see", "siglip_vision_model", "gelu_pytorch_tanh"), UNET),
@@ -81,10 +85,10 @@ CASES = [
     Case(("pixels:round_trip", "wan", 5, 32, 48), VAE),
     Case(("pixels:round_trip", "wan2.2", 5, 32, 48), VAE),
     Case(("pixels:round_trip", "ltxv", 9, 64, 96), VAE),
-    Case(("pixels:sized", 512, 832), VAE),
+    Case(("pixels:sized", 512, 832), VAE, slow=True),
     Case(("pixels:tiled", "sd", 4, 6), VAE),
     Case(("pixels:tiled", "wan", 3, 4, 6), VAE),
-    Case(("pixels:tiled", "wan2.2", 3, 2, 4), VAE),
+    Case(("pixels:tiled", "wan2.2", 3, 2, 4), VAE, slow=True),
     Case(("pixels:tiled", "ltxv", 3, 2, 4), VAE),
     Case(("pixels:upscale",), {"convolution"}),
 ]
@@ -127,12 +131,18 @@ def assert_agree(setting, actual, expected):
     return max(errors)
 
 
+def _param(*values, slow):
+    return pytest.param(*values, marks=[pytest.mark.slow] * slow)
+
+
 def _name(value):
     return " ".join(map(str, value.scene)) if isinstance(value, Case) else value
 
 
 @pytest.mark.parametrize(
-    ("case", "setting"), [(case, setting) for case in CASES for setting in settings(case.much_used)], ids=_name
+    ("case", "setting"),
+    [_param(case, setting, slow=case.slow) for case in CASES for setting in settings(case.much_used)],
+    ids=_name,
 )
 def test_model(run, case, setting):
     assert_agree(setting, *run(setting, case.scene, case.kinds))
@@ -145,7 +155,7 @@ def replayed_share(outcome):
 @pytest.mark.parametrize(
     ("setting", "scene"),
     [
-        *((FP32, ("diffusion:text_to_image", name, 5)) for name in REPLAYED),
+        *(_param(FP32, ("diffusion:text_to_image", name, 5), slow=name in ("flux2", "krea2")) for name in REPLAYED),
         *(("baseline", ("diffusion:text_to_image", name, 5)) for name in ("sdxl", "flux", "wan")),
         (FP32, ("diffusion:controlled", "sdxl", 5, True)),
         *((FP32, ("replay:controlled", kind)) for kind in CONTROLS),
@@ -205,6 +215,7 @@ def test_replay_follows_what_a_node_changes_in_mid_run(run, how):
     assert rms(plain.arrays[1] - expected.arrays[1]) > 100 * FP32_ERROR * rms(plain.arrays[1])
 
 
+@pytest.mark.slow
 def test_a_network_that_writes_to_its_input_is_not_replayed(run):
     actual, expected = run(FP32, ("replay:controlled_hunyuan_dit",), TRANSFORMER)
     assert_agree(FP32, actual, expected)
@@ -242,9 +253,9 @@ def test_preview(run, method, form, kind):
 @pytest.mark.parametrize(
     ("name", "sampling", "setting"),
     [
-        *(("qwen3", "on", setting) for setting in settings(much_used=True)),
+        *(_param("qwen3", "on", setting, slow=setting != FP32) for setting in settings(much_used=True)),
         ("qwen3-fp8", "off", FP32),
-        *((name, "off", setting) for name in ("qwen3-vl", "gemma2", "gemma3") for setting in settings()),
+        *(_param(name, "off", each, slow=True) for name in ("qwen3-vl", "gemma2", "gemma3") for each in settings()),
     ],
 )
 def test_text_generation(run, name, sampling, setting):
@@ -257,25 +268,27 @@ def test_text_generation(run, name, sampling, setting):
 @pytest.mark.parametrize(
     "scene", [("diffusion:sized", "sdxl"), ("diffusion:sized", "flux"), *[("pixels:sized",)] * EVERYTHING], ids=" ".join
 )
+@pytest.mark.slow
 def test_512x832_is_as_right_as_512x512(run, scene, setting):
     square, tall = (assert_agree(setting, *run(setting, (*scene, 512, height), {"attention"})) for height in (512, 832))
     assert tall <= 1.5 * square
 
 
-@pytest.mark.parametrize("tier", TIERS if EVERYTHING else ["baseline", "matrix"])
+@pytest.mark.parametrize("tier", TIERS if EVERYTHING else ["baseline", _param("matrix", slow=True)])
 @pytest.mark.parametrize("scene", ["diffusion:zimage_past_fp16", "pixels:sdxl_vae_past_fp16"])
 def test_activations_past_65504_on_a_card_without_bf16(run, scene, tier):
     """The baseline has no 16-bit arithmetic at all, and lavapipe's matrix cores take fp16 alone."""
     assert_agree(tier, *run(tier, (scene,), {"norm"}))
 
 
-@pytest.mark.parametrize(("architecture", "bypass"), [("sdxl", False), ("flux", True)])
+@pytest.mark.parametrize(("architecture", "bypass"), [("sdxl", False), _param("flux", True, slow=True)])
 def test_training_a_lora(run, architecture, bypass):
     """Under SGD a LoRA's change is the sum of its gradients."""
     actual, expected = run(FP32, ("training:train", architecture, bypass), {"attention", "linear", "reduction"})
     assert_agree(FP32, actual, expected)
 
 
+@pytest.mark.slow
 def test_training_in_fp16_keeps_small_gradients(run):
     actual, expected = run("baseline", ("training:train_in_the_models_type",), {"attention", "linear", "reduction"})
     assert torch.float16 in actual.dtypes

@@ -33,7 +33,9 @@ def draw():
     return draw
 
 
-@pytest.mark.parametrize(("dtype", "decibels"), [(torch.float32, 100), (torch.float16, 50)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "decibels"), [(torch.float32, 100), pytest.param(torch.float16, 50, marks=pytest.mark.slow)], ids=str
+)
 def test_ddpm_draws_the_picture_that_the_cpu_draws(device, draw, dtype, decibels):
     expected = draw("cpu", torch.float32)
     vk_runtime.statistics.take()

@@ -115,6 +115,7 @@ def test_the_stand_in_is_read_only_and_knows_no_user(container):
     assert "Read-only" in container.run("python", "-c", "import os; open(os.__file__ + '.new', 'w')").stderr
 
 
+@pytest.mark.slow
 def test_serves_on_vulkan_from_an_empty_data_folder(container):
     assert not container.is_healthy()
     with container.serving("--vulkan", "force"):
@@ -133,6 +134,7 @@ def test_says_why_it_cannot_use_the_data_folder(container):
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_custom_nodes_get_their_packages_and_the_manager_restarts_the_launcher(container):
     data = container.data
     write_wheel(data / "wheels", "extra_package", "1.0", ["torch"])

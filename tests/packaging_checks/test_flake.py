@@ -78,6 +78,7 @@ def test_comfyui_hash(run_tool, tmp_path):
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_wheel_hashes_and_dependencies(tmp_path):
     pinned = [f"{name}=={wheel['version']}" for name, wheel in WHEELS.items()]
     pure = ["--only-binary", ":all:", "--platform", "any"]

@@ -110,6 +110,9 @@ OPERATORS += [
     ),
     besides("gradient of antialiasing", resized, 1, 2, 7, 5),
     besides("gradient of nearest-exact", lambda x: functional.interpolate(x, 8, mode="nearest-exact"), 1, 2, 5),
+    besides("gradient of nearest-exact 2d", lambda x: functional.interpolate(x, 4, mode="nearest-exact"), 1, 2, 5, 3),
+    besides("gradient of nearest 3d", lambda x: functional.interpolate(x, 4), 1, 2, 3, 5, 2),
+    besides("gradient of replication", lambda x: functional.pad(x, (1, 0, 2, 1, 1, 1), "replicate"), 2, 3, 4, 4),
     besides("gradient of reflection", reflected, 2, 3, 4, 4),
 ]
 
@@ -226,7 +229,7 @@ def cases():
 
 def some(samples, seed):
     samples = list(samples)
-    return samples if EVERYTHING else random.Random(seed).sample(samples, min(len(samples), 3))
+    return samples if EVERYTHING else random.Random(seed).sample(samples, min(len(samples), 2))
 
 
 @pytest.fixture(scope="module", autouse=True)
