@@ -71,6 +71,7 @@ CASES = [
     Case(("diffusion:masked", "sdxl"), UNET),
     Case(("diffusion:inpainting_model",), UNET),
     Case(("diffusion:overridden",), UNET),
+    Case(("diffusion:beside_a_dying_model",), ROTARY),
     Case(("diffusion:controlled", "sdxl"), UNET),
     Case(("diffusion:controlled", "flux"), UNET),
     *(Case(("text:encode", name), TRANSFORMER) for name in ("clip-l", "clip-l and clip-g", "t5 and clip-l")),

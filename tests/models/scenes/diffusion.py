@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 from contextlib import nullcontext
 from unittest import mock
 
@@ -200,3 +201,23 @@ def zimage_past_fp16():
     results = _sample(model, _latent(model), _prompts("zimage"))
     assert 65504 < min(peaks[-2:]) < float("inf")
     return results
+
+
+def beside_a_dying_model():
+    """An error's traceback can leave a loaded model to the garbage collector, which runs at any moment."""
+    device = management.get_torch_device()
+    stock, dying = management.get_free_memory, [_model.__wrapped__("flux")]
+    management.load_models_gpu([_model("flux")])
+    management.load_models_gpu(dying)
+    dying.append(dying)
+
+    def collecting(*args, **kwargs):
+        if gc.isenabled() and device.type == "vk":
+            gc.collect()
+        return stock(*args, **kwargs)
+
+    with mock.patch.object(management, "get_free_memory", collecting):
+        del dying
+        management.free_memory(0, device)
+    assert gc.isenabled()
+    return text_to_image("flux")

@@ -4,6 +4,7 @@ Each replacement defers to the original for other devices, and while ComfyUI is 
 can send it back.
 """
 
+import gc
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
@@ -43,7 +44,7 @@ def use_vulkan(management: ModuleType, edit: Editor) -> None:
     _choose_device(management, edit)
     _report_memory(management, edit)
     _allow_16_bits(management, edit)
-    for convenience in (_name_device, _list_all_gpus, _keep_house, _use_fused_attention):
+    for convenience in (_name_device, _list_all_gpus, _keep_house, _evict_undisturbed, _use_fused_attention):
         with edit.optional():
             convenience(management, edit)
 
@@ -123,6 +124,21 @@ def _keep_house(management: ModuleType, edit: Editor) -> None:
     def unload_all_models(original: Any) -> None:
         with suppress(VulkanError):
             original()
+
+
+def _evict_undisturbed(management: ModuleType, edit: Editor) -> None:
+    """These hold indices into the list of loaded models, from which the garbage collector removes a model that dies."""
+    for name in ("free_memory", "load_models_gpu"):
+
+        @edit.wrap(management, name)
+        def without_collecting(original: Any) -> Any:
+            if not gc.isenabled():
+                return original()
+            gc.disable()
+            try:
+                return original()
+            finally:
+                gc.enable()
 
 
 def _use_fused_attention(management: ModuleType, edit: Editor) -> None:
