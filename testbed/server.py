@@ -153,7 +153,8 @@ class Server:
         """Returns the seconds from Cancel to the prompt's end."""
         log_from = len(self.log)
         prompt_id = self.queue(endless)
-        self.wait_for(lambda: re.search(r"\| [1-9]\d*/\d+ \[", self.log[log_from:]))  # the progress bar has moved
+        # The progress bar has moved, or the prompt has failed.
+        self.wait_for(lambda: re.search(r"\| [1-9]\d*/\d+ \[|Prompt executed", self.log[log_from:]))
         began = time.perf_counter()
         self.post("/interrupt")
         if (error := self.outcome(prompt_id, log_from).error) != "interrupted":

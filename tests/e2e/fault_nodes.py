@@ -116,15 +116,17 @@ def cancel_at_upload(number):
 def cancel_in_mid_kernel(kind):
     """Presses Cancel in the first launch of that kind that takes over eight dispatches.
 
-    Those are made short, so that a kernel takes many on a machine of any speed.
+    Each of its dispatches is as short as can be, and is submitted alone, so that the machine's speed does not matter.
     """
     cancelled.clear()
-    mock.patch.multiple("vk_runtime.driver.commands", LONGEST_DISPATCH=0.004, _LONGEST_BATCH=0.004).start()
 
     @replace(Queue, "_record")
     def record(original, queue, launch):
-        original(queue, launch)
-        if launch.step.kind == kind and 8 * launch.next_group < launch.step.groups and not cancelled:
+        if launch.step.kind != kind:
+            return original(queue, launch)
+        with mock.patch.multiple("vk_runtime.driver.commands", LONGEST_DISPATCH=0, _LONGEST_BATCH=0):
+            original(queue, launch)
+        if 8 * launch.next_group < launch.step.groups and not cancelled:
             cancelled.append(launch)
             management.interrupt_current_processing()
 
