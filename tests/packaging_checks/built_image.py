@@ -112,7 +112,7 @@ def test_a_workflow_gives_the_picture_of_stock_comfyui(buildah, config, tmp_path
             subprocess.run([*inside, *check], check=True)
         finally:
             for child in psutil.Process(server.process.pid).children(recursive=True):
-                if child.uids().real == 1000 and not child.children():  # not buildah's own go-between
+                if child.cmdline()[1:2] == ["/bin/comfyui-vulkan"]:  # not buildah's own go-between
                     child.send_signal(getattr(signal, config["StopSignal"]))
         assert server.process.wait(120) == 0
     assert outcome.ran_on_gpu
