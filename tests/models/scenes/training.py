@@ -46,11 +46,11 @@ def train(architecture, bypass, **changes):
 
 
 def train_in_the_models_type():
-    """The loss is divided as for a picture of 1024², whose gradients are that small. The CPU trains in fp32.
+    """The loss is divided as when 32 pictures of 1024² are accumulated, whose gradients are that small.
 
-    With a batch of one in fp16, stock ComfyUI's own loss is NaN.
+    The CPU trains in fp32. With a batch of one in fp16, stock ComfyUI's own loss is NaN.
     """
-    share = _latent(_model("sdxl")).numel() / (4 * 128 * 128)
+    share = _latent(_model("sdxl")).numel() / (32 * 4 * 128 * 128)
     dtype = "fp32" if management.get_torch_device().type == "cpu" else "none"
     with mock.patch.object(nodes_train, "_create_loss_function", lambda _: lambda *pair: share * mse_loss(*pair)):
         return train("sdxl", False, steps=1, batch_size=2, training_dtype=dtype, gradient_checkpointing=False)
