@@ -55,6 +55,7 @@ def test_text_to_image_matches_stock(servers, stock, sampler, steps):
     assert_matches(servers["fp32"].run(workflow), stock(workflow))
 
 
+@pytest.mark.slow
 def test_image_to_image_matches_stock(servers, stock, photo):
     workflow = text_to_image(denoise=0.6, steps=2) | {
         "photo": node("LoadImage", image="photo.png"),
@@ -101,6 +102,7 @@ def test_comfyui_sees_the_cards(servers):
     ],
     ids=lambda placement: placement["class_type"],
 )
+@pytest.mark.slow
 def test_second_device(servers, stock, placement):
     server = servers["fp32"]
     outcome = server.run(text_to_image(width=32, height=32, steps=2, model=["placed", 0]) | {"placed": placement})

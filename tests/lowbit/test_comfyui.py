@@ -134,6 +134,7 @@ def test_a_file_under_diffusers_names(comfyui, tmp_path, names):
 
 
 @pytest.mark.parametrize("name", ["e4m3", "scaled e4m3", "Q8_0", "dense"])
+@pytest.mark.slow
 def test_a_lora_that_widens_a_layer(comfyui, tmp_path, name):
     comfyui(published.takes_a_control_lora, tmp_path, name)
 

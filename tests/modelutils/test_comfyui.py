@@ -38,6 +38,7 @@ def every_spelling(model):
 
 
 @pytest.mark.parametrize("family", stock.CONFIGS)
+@pytest.mark.slow
 def test_every_spelling_applies_and_merges_as_in_comfyui(family, save, run):
     model = stock.model(family)
     loras = list(every_spelling(model))

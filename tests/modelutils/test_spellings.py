@@ -61,6 +61,7 @@ def require_alike(save, run, ours, theirs, other):
 
 
 @pytest.mark.parametrize("family", TO_DIFFUSERS)
+@pytest.mark.slow
 def test_diffusers_names_merge_compare_and_extract_with_comfyuis(family, save, run):
     model = stock.model(family)
     native = part(model.checkpoint, WRAPPER)

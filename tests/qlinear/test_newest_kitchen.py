@@ -13,6 +13,7 @@ VERSION = "0.2.45"
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_w3a8_to_w6a8_stay_packed_and_decode_as_in_their_library(tmp_path):
     install = ["install", "--quiet", "--no-compile", "--no-deps", "--platform", "any", "--target", tmp_path]
     subprocess.run([sys.executable, "-m", "pip", *install, f"comfy-kitchen=={VERSION}"], check=True)
