@@ -41,7 +41,7 @@ UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_
 TIES_ARE_FREE = {"topk", "kthvalue", "median"}
 WIDER_STATISTICS = {"native_layer_norm", "native_group_norm"}  # in fp32
 # The CPU objects to some calls that have one plain meaning, such as a norm of nothing. These carry them out.
-MORE_LENIENT = {"index_select", "linalg.eig", "masked_fill", "nn.functional.group_norm", "nn.functional.softshrink"}
+MORE_LENIENT = {"index_select", "masked_fill", "nn.functional.group_norm", "nn.functional.softshrink"}
 # The first are compiled for CUDA, and the device has no sparse tensors.
 OPERATORS = [op for op in op_db if not op.name.startswith(("jiterator", "to_sparse"))]
 # Other spellings, and compositions in Python, of operators that the slice has anyway.
@@ -311,6 +311,8 @@ def test_a_small_answer_is_not_taken_for_zero():
 def test_invalid_samples_raise(op):
     for invalid in some(op.error_inputs("cpu"), op.full_name):
         sample = invalid.sample_input
+        if op.name == "linalg.eig" and sample.input.itemsize == 2:
+            continue  # the fallback computes in fp32 what the CPU lacks in 16 bits
         try:
             call(op.op, sample, copied)
         except Exception as error:
