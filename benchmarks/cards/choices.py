@@ -92,7 +92,8 @@ def with_tiles(choice: Choice, tuning: bool) -> list[Choice]:
 
 def with_blocks(choice: Choice, head: int, tuning: bool, masked: bool = False) -> list[Choice]:
     """The default block for heads of this size; with `tuning`, all that it tries."""
-    plan, pair = Plan(devices.gpu()), Engines(choice.engine, choice.float_engine)
+    plan = Plan(devices.gpu())
+    pair = Engines(choice.engine, choice.float_engine if choice.engine.matrix_cores else choice.engine)
     if pair.pv not in runtime_engines.usable(plan, "attention") or pair.qk.matrix_cores != pair.pv.matrix_cores:
         return []
     sizes = round_up(head, int8_attention.HEAD_MULTIPLE) if pair.qk.is_int8 else head, head

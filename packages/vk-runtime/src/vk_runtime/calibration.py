@@ -135,7 +135,8 @@ def engine_for(kind: str, dtype: torch.dtype, device: DeviceLike = None) -> str 
     if kind == int8.KIND:
         engine = int8.fastest_engine(plan)
     elif kind == INT8_KIND:
-        engine = int8_attention.choose(plan, engines.choose(plan, dtype, "attention", MANY_USES))
+        pair = int8_attention.choose(plan, engines.choose(plan, dtype, "attention", MANY_USES))
+        engine = pair.qk if pair else None
     else:
         engine = engines.choose(plan, dtype, kind, MANY_USES)
     return engine.name if engine else None

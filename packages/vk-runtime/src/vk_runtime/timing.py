@@ -10,7 +10,8 @@ from torch import Tensor
 from .backend.devices import Gpu
 from .backend.planning import planned
 from .backend.profile import profile
-from .kernels.attention.flash import ROWS_PER_SCALE, Attention, flash
+from .kernels.attention.flash import Attention, flash
+from .kernels.attention.int8 import packed_values
 from .kernels.attention.workgroup import Block, Engines
 from .kernels.core.expression import Result, formula
 from .kernels.core.integers import ceil_div
@@ -38,9 +39,9 @@ def as_float(tensor: Tensor) -> Tensor:
     return tensor.float() * (INT8_SCALE if tensor.dtype == torch.int8 else 1)
 
 
-def is_close(result: Tensor, expected: Tensor) -> bool:
-    """Within a few roundings to the result's type, or to fp16, of the largest element."""
-    tolerance = 2 * max(torch.finfo(result.dtype).eps, torch.finfo(torch.float16).eps)
+def is_close(result: Tensor, expected: Tensor, step: float = 0.0) -> bool:
+    """Within a few roundings of the largest element: to the result's type, to fp16, or to a coarser `step`."""
+    tolerance = 2 * max(torch.finfo(result.dtype).eps, torch.finfo(torch.float16).eps, step)
     return bool((result.cpu() - expected).abs().max() <= tolerance * expected.abs().max())
 
 
@@ -65,12 +66,18 @@ def multiply(plan: Plan, a: View, b: View, engine: Engine, tile: Tile | None = N
 
 
 @planned
+def int8_values(plan: Plan, value: View) -> View:
+    return packed_values(plan, value, value.shape[-1])
+
+
+@planned
 def attend(plan: Plan, query: View, key: View, value: View, engines: Engines, block: Block) -> View:
-    """Each is [heads, rows, size]."""
+    """Each is [heads, rows, size], but that V comes from int8_values() where its engine is int8."""
     heads, queries, size = query.shape
-    out, qk_scales = plan.empty((heads, queries, value.shape[-1]), value.dtype), None
+    v_size, dtype = (value.shape[-1] // 4, torch.float16) if engines.pv.is_int8 else (value.shape[-1], value.dtype)
+    out, qk_scales = plan.empty((heads, queries, v_size), dtype), None
     if engines.qk.is_int8:
-        runs = ceil_div(max(queries, key.shape[1]), ROWS_PER_SCALE)
+        runs = ceil_div(max(queries, key.shape[1]), engines.rows_per_scale)
         scales = plan.table(torch.full((runs, 1), INT8_SCALE, device="cpu")).expand((heads, runs, 1))
         qk_scales = (scales, scales)
     flash(plan, engines, Attention(query, key, value, None, False, size**-0.5, qk_scales), out, 1, block=block)

@@ -52,7 +52,7 @@ class _Bench:
         self._units = gpu.device.adapter.compute_units
 
     def _right[Choice: (Tile, Block)](
-        self, run: Callable[[Choice], Tensor], expected: Tensor, choices: list[Choice], outcome: Outcome
+        self, run: Callable[[Choice], Tensor], expected: Tensor, choices: list[Choice], outcome: Outcome, step: float = 0
     ) -> list[Choice]:
         """The choices that compile and give the expected result."""
         with contextlib.suppress(VulkanError):  # compiles them all at once; a failure shows again below
@@ -61,7 +61,7 @@ class _Bench:
             self._gpu.device.synchronize()
         for choice in choices:
             try:
-                if not timing.is_close(run(choice), expected):
+                if not timing.is_close(run(choice), expected, step):
                     outcome.rejected[repr(choice)] = "it gave a wrong result"
             except DeviceLost:
                 raise
@@ -114,14 +114,21 @@ class _Bench:
             normal(2, rows, width, dtype=dtype) for rows, (width, dtype) in zip((150, 301, 301), operands, strict=True)
         ]
         inputs[2] = inputs[2].flip(1)  # or it would equal the keys
-        run = functools.partial(timing.attend, *(each.to(self._gpu.torch_device) for each in inputs), pair)
+
+        def attending(query: Tensor, key: Tensor, value: Tensor) -> Callable[[Block], Tensor]:
+            value = timing.int8_values(value) if pair.pv.is_int8 else value
+            return functools.partial(timing.attend, query, key, value, pair)
+
+        run = attending(*(each.to(self._gpu.torch_device) for each in inputs))
         query, key, value = map(as_float, inputs)
-        right = self._right(run, F.scaled_dot_product_attention(query, key, value), choices, outcome)
+        expected = F.scaled_dot_product_attention(query, key, value)
+        right = self._right(run, expected, choices, outcome, 1 / 127 if pair.pv.is_int8 else 0)
         large = [
             timer.noise(self._units, rows // timer.shrink, width, dtype=dtype)
             for rows, (width, dtype) in zip((768, 2048, 2048), operands, strict=True)
         ]
-        times = timer.seconds([functools.partial(timing.attend, *large, pair, block) for block in right])
+        run = attending(*large)
+        times = timer.seconds([functools.partial(run, block) for block in right])
         outcome.timed = {repr(block): [time] for block, time in zip(right, times, strict=True)}
         outcome.kept = dict(sorted(outcome.timed.items(), key=lambda entry: entry[1])[:1])
         return outcome
@@ -161,8 +168,8 @@ def tune(device: devices.DeviceLike = None, progress: Callable[[int, int], None]
     for_fp16 = engines.choose(plan, torch.float16, "linear", engines.MANY_USES)
     in_use = dict.fromkeys(filter(None, (engines.FMA, for_fp16, int8.fastest_engine(plan))))
     jobs = [functools.partial(bench.gemm, engine, tiles.candidates(adapter, engine)) for engine in in_use]
-    pv = engines.choose(plan, torch.float16, "attention", engines.MANY_USES)
-    pairs = [Engines(qk, pv) for qk in (pv, int8_attention.choose(plan, pv)) if qk]
+    exact = engines.choose(plan, torch.float16, "attention", engines.MANY_USES)
+    pairs = filter(None, (Engines(exact, exact), int8_attention.choose(plan, exact)))
     for pair, size in itertools.product(pairs, blocks.HEAD_SIZES[:1] if adapter.kind == "cpu" else blocks.HEAD_SIZES):
         listed = blocks.candidates(adapter, pair, size)
         fitting = [block for block in listed if for_block(plan, pair, block, _qk_size(pair, size), size).fits(adapter)]

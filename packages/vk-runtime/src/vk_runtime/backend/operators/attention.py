@@ -92,20 +92,21 @@ def attention(
     is_single = queries == 1 and not mask and not is_causal
     is_flash = not is_single and max(qk_size, v_size) <= LARGEST_HEAD
     operations = 2 * math.prod(batch) * queries * keys * (qk_size + v_size)
-    pv = engines.choose(plan, query.dtype, "attention", min(queries, keys) * is_flash, operations)
-    qk = (allow_int8 and is_flash and query.dtype.itemsize == 2 and int8.choose(plan, pv)) or pv
+    exact = engines.choose(plan, query.dtype, "attention", min(queries, keys) * is_flash, operations)
+    pair = (allow_int8 and is_flash and query.dtype.itemsize == 2 and int8.choose(plan, exact)) or Engines(exact, exact)
+    qk, pv = pair
 
     def prepared(view: View, engine: Engine, *, is_key: bool = False) -> tuple[View, View | None]:
         """As the engine takes it, with the scales that this brings."""
         if engine.is_int8:
-            return int8.quantized(plan, view, smoothed=is_key)
+            return int8.quantized(plan, view, pair.rows_per_scale, smoothed=is_key)
         if not engine.scales(view.dtype):
             return _aligned(plan, view), None
         scaled, scales = scaling.in_fp16(plan, engine, view, [view.rank - 2, view.rank - 1])
         return _aligned(plan, scaled), scales
 
     (query, q_scales), (key, k_scales) = prepared(query, qk), prepared(key, qk, is_key=True)
-    value, v_scales = prepared(value, pv)
+    value, v_scales = (int8.packed_values(plan, value, out.shape[-1]), None) if pv.is_int8 else prepared(value, pv)
     problem = Attention(
         query=for_queries(query),
         key=for_keys(key),
@@ -121,7 +122,7 @@ def attention(
         descale = None
         if v_scales:
             descale = scaling.descaled(None, plan.reshape(for_keys(v_scales), (*batch, 1, 1)).permute(order))
-        flash(plan, Engines(qk, pv), problem, out.permute(order), batch[1] if len(batch) == 2 else 1, descale)
+        flash(plan, pair, problem, out.permute(order), batch[1] if len(batch) == 2 else 1, descale)
     else:
         unfused(plan, pv, problem, by_group(out))
     if out.shape[-1] == v_size:
@@ -133,7 +134,7 @@ _int8_attention = planned(functools.partial(attention, allow_int8=True))
 
 
 def int8_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`scaled_dot_product_attention`, with queries and keys multiplied in int8 where the device is faster so.
+    """`scaled_dot_product_attention`, multiplied in int8 where the device is faster so.
 
     It is exact on other devices, in fp32, for heads larger than 160, and where a gradient is needed.
     """

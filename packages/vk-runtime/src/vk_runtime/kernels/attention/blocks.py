@@ -7,7 +7,7 @@ from ..core import tuned
 from ..core.plan import Plan
 from ..gemm.engines import INT8_MATRIX, PACKED_FP16
 from ..gemm.workgroup import Tile, matrix_shape
-from .workgroup import Block, Engines, MmaBlock, SimtBlock, for_block
+from .workgroup import GROUP_KEYS, Block, Engines, MmaBlock, SimtBlock, for_block
 
 # By the largest head that they serve, the fastest on an H100 first. The last is the leanest.
 _MMA: dict[int, list[Block]] = {
@@ -118,6 +118,8 @@ def candidates(adapter: Adapter, engines: Engines, size: int) -> list[Block]:
             listed = [_LEAN_SIMT[_head_class(size)], *listed]
         elif adapter.few_registers and matrix_shape(adapter, engines.pv).m == 8:
             listed = [_LEAN_MMA[_head_class(size)], *listed]
+    if engines.pv.is_int8:
+        listed = [block for block in listed if block.n >= GROUP_KEYS]
     # A word of the narrower operands holds more of K, and fp16 partial sums are flushed after each tile of it.
     wider = 4 if engines.qk.is_int8 else 2 if engines.qk is PACKED_FP16 else 1
     return [replace(b, tile=replace(b.tile, k=wider * b.tile.k)) if isinstance(b, SimtBlock) else b for b in listed]

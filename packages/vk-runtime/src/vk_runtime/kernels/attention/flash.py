@@ -20,7 +20,6 @@ from . import blocks
 from .workgroup import Block, Engines, for_block
 
 KIND, INT8_KIND = "attention", "int8 attention"
-ROWS_PER_SCALE = 16  # a fragment of a matrix core has no more
 _HERE = Path(__file__).parent
 
 
@@ -31,19 +30,23 @@ class Attention:
     query: View
     key: View
     value: View
+    """As int8.packed_values() leaves it, if it is multiplied in int8."""
     mask: View | None
     causal: bool
     scale: float
     qk_scales: tuple[View, View] | None = None
-    """What queries and keys must be multiplied by: [*batch, 1, 1] or, in int8, one for every ROWS_PER_SCALE rows."""
+    """What queries and keys must be multiplied by: [*batch, 1, 1] or, in int8, one for every few rows."""
 
 
 def _block(plan: Plan, engines: Engines, qk_size: int, v_size: int, masked: bool) -> Block:
     def probe(trial: Plan, block: Block) -> None:
         qk, v = trial.empty((1, 1024, qk_size), engines.qk.operand), trial.empty((1, 1024, v_size), engines.pv.operand)
-        scales = trial.empty((1, 1024 // ROWS_PER_SCALE, 1), torch.float32)
+        scales = trial.empty((1, 1024, 1), torch.float32)
+        out = trial.empty(v.shape, torch.float16 if engines.pv.is_int8 else v.dtype)
+        if engines.pv.is_int8:
+            v = trial.empty((1, 1024, 4 * v_size), torch.int8)
         problem = Attention(qk, qk, v, None, False, 1.0, (scales, scales) if engines.qk.is_int8 else None)
-        flash(trial, engines, problem, trial.empty(v.shape, v.dtype), 1, block=block)
+        flash(trial, engines, problem, out, 1, block=block)
 
     ranked = blocks.ranked(plan, engines, qk_size, v_size, masked)
     return spills.first_in_registers(plan, (engines, qk_size, v_size), ranked, probe)
@@ -61,7 +64,7 @@ def flash(
     """`out` is [batch, queries, heads, size]. `block` overrides the choice, for tuning."""
     query, key, value, mask = problem.query, problem.key, problem.value, problem.mask
     *batch, queries, qk_size = query.shape
-    keys, v_size = value.shape[-2:]
+    keys, v_size = key.shape[-2], out.shape[-1]
     block = block or _block(plan, engines, qk_size, v_size, mask is not None)
     workgroup, query_tiles = for_block(plan, engines, block, qk_size, v_size), ceil_div(queries, block.m)
 
@@ -77,6 +80,7 @@ def flash(
         "V_SIZE": v_size,
         "CAUSAL": problem.causal,
         "MASK": 0,
+        "INT8_VALUES": engines.pv.is_int8,
         "DESCALES": problem.qk_scales is not None,
     }
     for name, view in {"q": query, "k": key, "v": value}.items():
@@ -91,7 +95,7 @@ def flash(
         }
         defines["MASK"] = 1 if mask.dtype == torch.bool else 2
     if problem.qk_scales is not None:
-        defines["ROWS_PER_SCALE"] = ROWS_PER_SCALE
+        defines["ROWS_PER_SCALE"] = engines.rows_per_scale
         for name, scales in zip("qk", problem.qk_scales, strict=True):
             arguments[f"{name}_scales"] = Read(scales.strided((), ()))
             arguments[f"{name}_scale_heads"] = Index.of(batch, scales.strides[:-2])

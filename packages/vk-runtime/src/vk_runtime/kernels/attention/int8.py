@@ -1,8 +1,14 @@
-"""Queries and keys in int8, as in SageAttention. The softmax, P and V stay as they are in exact attention."""
+"""Attention's operands in int8, as in SageAttention: Q and K on either engine, and on dot4 also P and V."""
 
 import math
+from pathlib import Path
 
+import torch
+
+from ..core.arguments import Argument, Divisor, Index, Read, Write
 from ..core.expression import formula
+from ..core.integers import ceil_div
+from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
 from ..core.view import View
 from ..gemm import engines
@@ -12,22 +18,25 @@ from ..gemm.quantize import KIND as QUANTIZING
 from ..gemm.quantize import quantize
 from ..gemm.workgroup import matrix_shape
 from ..reduction.reduce import SUM, reduce
-from .flash import INT8_KIND, ROWS_PER_SCALE
+from .flash import INT8_KIND
+from .workgroup import GROUP_KEYS, GROUP_ROWS, Engines
 
 HEAD_MULTIPLE = 32  # the longest K of any matrix core
 
 
-def choose(plan: Plan, pv: Engine) -> Engine | None:
-    """The int8 engine that can work beside `pv`, if it is the faster."""
-    engine = INT8_MATRIX if pv.matrix_cores else DOT4
+def choose(plan: Plan, exact: Engine) -> Engines | None:
+    """The engines that take the place of `exact`, if they are the faster."""
+    engine = INT8_MATRIX if exact.matrix_cores else DOT4
     if engine not in engines.usable(plan, INT8_KIND, QUANTIZING):
         return None
-    if pv.matrix_cores and matrix_shape(plan.adapter, engine)[:2] != matrix_shape(plan.adapter, pv)[:2]:
+    if exact.matrix_cores and matrix_shape(plan.adapter, engine)[:2] != matrix_shape(plan.adapter, exact)[:2]:
         return None
-    return engine if engines.policy(plan) == "always" or engines.speed(plan, engine) > engines.speed(plan, pv) else None
+    if engines.policy(plan) != "always" and engines.speed(plan, engine) <= engines.speed(plan, exact):
+        return None
+    return Engines(engine, exact if exact.matrix_cores else engine)
 
 
-def quantized(plan: Plan, view: View, *, smoothed: bool) -> tuple[View, View]:
+def quantized(plan: Plan, view: View, rows_per_scale: int, *, smoothed: bool) -> tuple[View, View]:
     """The codes and the scales of [*batch, rows, size].
 
     Keys are `smoothed`: they have much in common, which would use up their range. Subtracting their mean shifts all of
@@ -43,8 +52,39 @@ def quantized(plan: Plan, view: View, *, smoothed: bool) -> tuple[View, View]:
         strided(view, len(batch)),
         (math.prod(batch), rows, size),
         rotation=64 if -size % 64 < HEAD_MULTIPLE else 16,
-        rows_per_scale=ROWS_PER_SCALE,
+        rows_per_scale=rows_per_scale,
         mean=mean,
         multiple=HEAD_MULTIPLE,
     )
     return plan.reshape(codes, (*batch, *codes.shape[1:])), plan.reshape(scales, (*batch, scales.shape[1], 1))
+
+
+def packed_values(plan: Plan, view: View, columns: int) -> View:
+    """[*batch, keys, size] as pack_values.comp lays it out, in rows of 4 * `columns` bytes."""
+    *batch, keys, size = view.shape
+    head_groups, threads = ceil_div(keys, GROUP_KEYS), 128
+    groups = math.prod(batch) * head_groups
+    packed = plan.empty((*batch, head_groups * GROUP_ROWS, 4 * columns), torch.int8)
+    arguments: dict[str, Argument] = {
+        "values": Read(view.strided((), ())),
+        "heads": Index.of(batch, view.strides[:-2]),
+        "strides": view.strides[-2:],
+        "keys": keys,
+        "size": size,
+        "columns": Divisor(columns),
+        "head_groups": Divisor(head_groups),
+        "groups": groups,
+        "packed": Write(View(packed.slot, torch.int32, (packed.count // 4,), (1,))),
+    }
+    kernel = Kernel(
+        Path(__file__).with_name("pack_values.comp"),
+        QUANTIZING,
+        f"quantize values {math.prod(batch)} of {keys}x{size}",
+        groups=ceil_div(groups * columns, threads),
+        cost=BYTE_COST * 3 * view.count,
+        arguments=arguments,
+        defines={"GROUP_KEYS": GROUP_KEYS, "GROUP_ROWS": GROUP_ROWS},
+        threads=threads,
+    )
+    plan.launch(kernel)
+    return packed

@@ -11,6 +11,7 @@
     if ((i + 1) * THREADS <= rows * chunks || row < rows) { action; } \
 }
 
+#if !INT8_VALUES
 // The same chunk of two rows of V, as a word for each column.
 uint[8] interleaved(v_Chunk first, v_Chunk second) {
     uvec4 low = v_halves(first), high = v_halves(second);
@@ -21,6 +22,7 @@ uint[8] interleaved(v_Chunk first, v_Chunk second) {
     }
     return words;
 }
+#endif
 
 // A workgroup takes TILE_M queries of one head. Neighbours take the same head, and so find its keys in the cache.
 uint head = quotient(group, args.query_tiles);

@@ -1,22 +1,21 @@
 // Flash attention without matrix cores. For each tile of TILE_N keys, the GEMM's engine leaves the scores in registers.
 // They become P there, which then passes through the same shared memory, SLICE words at a time, to be multiplied by V.
 //
-// With HALF_WORDS a word holds two keys, and P is rounded to fp16 as it is on matrix cores. INT8 is for Q and K alone.
+// A word holds one key, two with HALF_WORDS, or four with INT8. The file VALUES says how P and V become such words.
 // A thread owns OWN_M queries, and of each OWN_N scores and OWN_OUTPUTS outputs, the last in runs of WIDTH.
 
 #include "../gemm/simt.glsl"
 #include "problem.glsl"
 
-const uint CHUNKS = TILE_K / CHUNK, V_CHUNKS = V_SIZE / 8, OWN_RUNS = OWN_OUTPUTS / WIDTH;
-const uint WORD_KEYS = HALF_WORDS + 1, OWN_PER_SLICE = SLICE / WORKERS_N * WORD_KEYS, SLICES = OWN_N / OWN_PER_SLICE;
-// P is scaled by 2 to this, which keeps its small elements out of fp16's subnormal range, and fp16 sums finite.
-const float P_EXPONENT = PACKED_FP16 == 1 ? 5 : HALF_WORDS * 14;
-// Partial sums in fp16 take registers of their own, so there the outputs are multiplied a few runs at a time.
-const uint RUNS_AT_ONCE = PACKED_FP16 == 1 && WIDTH == 4 && OWN_RUNS % 2 == 0 ? 2 : OWN_RUNS;
+const uint CHUNKS = TILE_K / CHUNK, OWN_RUNS = OWN_OUTPUTS / WIDTH;
+const uint WORD_KEYS = INT8 == 1 ? 4 : HALF_WORDS + 1;
+const uint OWN_PER_SLICE = SLICE / WORKERS_N * WORD_KEYS, SLICES = OWN_N / OWN_PER_SLICE;
+// Partial sums that are not fp32 take registers of their own, so there the outputs are multiplied a few runs at a time.
+const uint RUNS_AT_ONCE = PACKED_FP16 + INT8 == 1 && WIDTH == 4 && OWN_RUNS % 2 == 0 ? 2 : OWN_RUNS;
+const uint COLUMNS_AT_ONCE = RUNS_AT_ONCE * WIDTH;
 
 q_Chunk q_chunks[(TILE_M * CHUNKS + THREADS - 1) / THREADS];
 k_Chunk k_chunks[(TILE_N * CHUNKS + THREADS - 1) / THREADS];
-v_Chunk v_chunks[(SLICE * V_CHUNKS + THREADS - 1) / THREADS][WORD_KEYS];
 float scores[OWN_M][OWN_N], outputs[OWN_M][OWN_OUTPUTS], row_max[OWN_M], row_sum[OWN_M];
 
 void prefetch_qk(uint first_key, uint k) {
@@ -43,65 +42,39 @@ void multiply_qk(uint first_key) {
         barrier();
     }
     UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) {
-        float scale = query_scale(first_query + row_of(i & ~3u)) * key_scale(first_key + column_of(j & ~3u));
-        scores[i][j] = float(accumulators[i][j]) * scale;
+        float sum = float(accumulators[i][j]);
+        scores[i][j] = sum * query_scale(first_query + row_of(i)) * key_scale(first_key + column_of(j));
     }
 }
 
-// A slice holds the same OWN_PER_SLICE scores of every thread, so its keys are not consecutive.
-void prefetch_values(uint first_key, uint slice) {
-    EACH_CHUNK(i, SLICE, V_CHUNKS,
-        uint j = slice * OWN_PER_SLICE + row / WORKERS_N * WORD_KEYS;
-        uint key = first_key + (j / 4 * WORKERS_N + row % WORKERS_N) * 4 + j % 4;
-        UNROLLED(n, WORD_KEYS) v_chunks[i][n] = v_fetch(v_row(head, min(key + n, args.keys - 1)), chunk * 8))
+// A thread's words in one row of the slice of V.
+uvec4 load_run(uint row, uint run) {
+    uint start = V_START + row * V_PITCH + run * WORKERS_N * WIDTH / 4;
+    return WIDTH == 4 ? tiles[start + thread_n] : uvec4(tiles[start + thread_n / 4][thread_n % 4]);
 }
 
-uint[8] value_words(v_Chunk chunks[WORD_KEYS]) {
-#if HALF_WORDS
-    return interleaved(chunks[0], chunks[1]);
-#else
-    float values[8];
-    uint words[8];
-    v_decode(chunks[0], values);
-    UNROLLED(e, 8) words[e] = floatBitsToUint(values[e]);
-    return words;
-#endif
-}
-
-void store_slice(uint slice) {
-    EACH_CHUNK(i, SLICE, V_CHUNKS,
-        uint words[8] = value_words(v_chunks[i]);
-        UNROLLED(quad, 2) tiles[V_START + row * V_PITCH + chunk * 2 + quad] =
-            uvec4(words[quad * 4], words[quad * 4 + 1], words[quad * 4 + 2], words[quad * 4 + 3]))
-    UNROLLED(j, OWN_N) if (j % WORD_KEYS == 0 && j / OWN_PER_SLICE == slice) UNROLLED(run, OWN_M / 4) {
-        uvec4 p;
-        UNROLLED(i, 4) {
-            vec2 pair = vec2(scores[run * 4 + i][j], scores[run * 4 + i][j | HALF_WORDS]);
-            p[i] = HALF_WORDS == 1 ? pack_f16(pair) : floatBitsToUint(pair.x);
-        }
-        tiles[(j % OWN_PER_SLICE / WORD_KEYS * WORKERS_N + thread_n) * P_PITCH + run * WORKERS_M + thread_m] = p;
-    }
-}
-
-void multiply_slice(uint first_run) {
-    const uint COLUMNS = RUNS_AT_ONCE * WIDTH;
-    FloatPartial partials[OWN_M][COLUMNS];
-    UNROLLED(i, OWN_M) UNROLLED(v, COLUMNS) partials[i][v] = begin_partial(outputs[i][first_run * WIDTH + v]);
-    K_LOOP for (uint first = 0; first < SLICE; first += 8) UNROLLED(step, 8) {
-        uint word = first + step;
+// Adds the products of WORDS_AT_ONCE words of P and as many rows of V.
+void multiply_words(inout Partial partials[OWN_M][COLUMNS_AT_ONCE], uint first_word, uint first_row, uint first_run) {
+    K_LOOP for (uint first = 0; first < WORDS_AT_ONCE; first += 8) UNROLLED(step, 8) {
         uvec4 p[OWN_M / 4];
-        UNROLLED(run, OWN_M / 4) p[run] = tiles[word * P_PITCH + run * WORKERS_M + thread_m];
+        UNROLLED(run, OWN_M / 4) p[run] = tiles[(first_word + first + step) * P_PITCH + run * WORKERS_M + thread_m];
         UNROLLED(run, RUNS_AT_ONCE) {
-            uint start = V_START + word * V_PITCH + (first_run + run) * WORKERS_N * WIDTH / 4;
-            uvec4 values = WIDTH == 4 ? tiles[start + thread_n] : uvec4(tiles[start + thread_n / 4][thread_n % 4]);
+            uvec4 values = load_run(first_row + first + step, first_run + run);
             UNROLLED(i, OWN_M) UNROLLED(lane, WIDTH) {
                 uint v = run * WIDTH + lane;
                 partials[i][v] = multiply_add(p[i / 4][i % 4], values[lane], partials[i][v]);
             }
         }
     }
-    UNROLLED(i, OWN_M) UNROLLED(v, COLUMNS) {
-        outputs[i][first_run * WIDTH + v] = flush_partial(partials[i][v], outputs[i][first_run * WIDTH + v]);
+}
+
+#include VALUES
+
+void store_p(uint slice) {
+    UNROLLED(j, OWN_N) if (j % WORD_KEYS == 0 && j / OWN_PER_SLICE == slice) UNROLLED(run, OWN_M / 4) {
+        uvec4 p;
+        UNROLLED(i, 4) p[i] = p_word(run * 4 + i, j);
+        tiles[(j % OWN_PER_SLICE / WORD_KEYS * WORKERS_N + thread_n) * P_PITCH + run * WORKERS_M + thread_m] = p;
     }
 }
 
@@ -133,18 +106,18 @@ void softmax(uint first_key) {
     if (needs_masking(first_key)) UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) {
         scores[i][j] = masked(scores[i][j], first_query + row_of(i), first_key + column_of(j));
     }
-    float raised[OWN_M] = row_max;
-    UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) raised[i] = max(raised[i], scores[i][j]);
-    reduce_rows(raised, false);
+    float tile_max[OWN_M];
     UNROLLED(i, OWN_M) {
-        float correction = exp2((row_max[i] - raised[i]) * exponent_scale);
-        row_max[i] = raised[i];
+        tile_max[i] = -LARGEST_FLOAT;
+        UNROLLED(j, OWN_N) tile_max[i] = max(tile_max[i], scores[i][j]);
+    }
+    reduce_rows(tile_max, false);
+    UNROLLED(i, OWN_M) {
+        float raised = max(row_max[i], tile_max[i]), correction = exp2((row_max[i] - raised) * exponent_scale);
+        row_max[i] = raised;
         row_sum[i] *= correction;
         UNROLLED(v, OWN_OUTPUTS) outputs[i][v] *= correction;
-        UNROLLED(j, OWN_N) {
-            scores[i][j] = exp2(fma(scores[i][j] - row_max[i], exponent_scale, P_EXPONENT));
-            row_sum[i] += scores[i][j];
-        }
+        exponentiate(i, tile_max[i]);
     }
 }
 
@@ -161,7 +134,8 @@ void main() {
         softmax(first_key);
         [[dont_unroll]] for (uint slice = 0; slice < SLICES; slice++) {
             if (LEAN == 1) prefetch_values(first_key, slice);
-            store_slice(slice);
+            store_values();
+            store_p(slice);
             barrier();
             if (LEAN == 0 && slice + 1 < SLICES) prefetch_values(first_key, slice + 1);
             UNROLLED(pass, OWN_RUNS / RUNS_AT_ONCE) multiply_slice(pass * RUNS_AT_ONCE);

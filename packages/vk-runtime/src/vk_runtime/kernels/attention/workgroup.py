@@ -1,6 +1,7 @@
 """What a workgroup of flash attention needs: its threads, and the layout of its shared memory, in quads."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from ..core.integers import ceil_div, round_up
@@ -14,21 +15,27 @@ from ..gemm.workgroup import (
     Workgroup,
     chunk_length,
     coopmat_defines,
-    float_engine_defines,
     for_tile,
     matrix_shape,
     staging,
 )
 from . import fragments
 
+GROUP_KEYS, GROUP_ROWS = 64, 18
+"""In int8, this many keys share the scales of V, and take this many rows of words: see pack_values.comp."""
 _LARGEST_LIGHT_HEAD = 64  # up to here registers are not what limits the kernel on matrix cores
 
 
 class Engines(NamedTuple):
-    """They are the same, except that the first may be int8. Both use matrix cores, or neither does."""
+    """They are the same, except in int8 on matrix cores, where P and V stay in 16 bits."""
 
     qk: Engine
     pv: Engine
+
+    @property
+    def rows_per_scale(self) -> int:
+        """Of int8 queries and keys. A fragment of a matrix core has no more, and so takes one scale."""
+        return 16 if self.qk.matrix_cores else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +64,10 @@ class SimtBlock:
     @property
     def m(self) -> int:
         return self.tile.m
+
+    @property
+    def n(self) -> int:
+        return self.tile.n
 
 
 Block = MmaBlock | SimtBlock
@@ -129,9 +140,15 @@ def _simt(plan: Plan, engines: Engines, block: SimtBlock, v_size: int) -> Workgr
     tile, scores = block.tile, for_tile(plan.adapter, engines.qk, block.tile)
     columns = round_up(v_size, tile.workers_n)
     p_pitch, v_pitch = tile.m // 4 + 1, ceil_div(columns, 4)
-    quads = max(scores.shared_quads, block.slice * (p_pitch + v_pitch))
-    layout = {
+    at_once = GROUP_KEYS // 4 if engines.pv.is_int8 else block.slice
+    v_rows = block.slice // at_once * GROUP_ROWS if engines.pv.is_int8 else block.slice
+    quads = max(scores.shared_quads, block.slice * p_pitch + v_rows * v_pitch)
+    layout: dict[str, Define] = {
+        "VALUES": Path(__file__).with_name("int8_values.glsl" if engines.pv.is_int8 else "float_values.glsl"),
+        "GROUP_KEYS": GROUP_KEYS,
+        "GROUP_ROWS": GROUP_ROWS,
         "SLICE": block.slice,
+        "WORDS_AT_ONCE": at_once,
         "LEAN": block.lean,
         "OWN_OUTPUTS": columns // tile.workers_n,
         "P_PITCH": p_pitch,
@@ -144,5 +161,5 @@ def _simt(plan: Plan, engines: Engines, block: SimtBlock, v_size: int) -> Workgr
         shared_quads=quads,
         accumulators=tile.m * (tile.n + columns),
         widest_store=4 if v_size % (4 * tile.workers_n) == 0 else 1,
-        defines=scores.defines | float_engine_defines(plan.adapter, engines.pv) | layout,
+        defines=scores.defines | layout,
     )

@@ -5,18 +5,20 @@
 
 #if INT8
 #extension GL_EXT_integer_dot_product : require
+#define Sum int
+#define Partial int
 int multiply_add(uint a, uint b, int sum) { return sum + dotPacked4x8EXT(int(a), int(b)); }
 int begin_partial(int accumulator) { return accumulator; }
 int flush_partial(int partial, int accumulator) { return partial; }
-#endif
-
-#if PACKED_FP16
-#define FloatPartial f16vec2
+#elif PACKED_FP16
+#define Sum float
+#define Partial f16vec2
 f16vec2 multiply_add(uint a, uint b, f16vec2 sum) { return fma(unpackFloat2x16(a), unpackFloat2x16(b), sum); }
 f16vec2 begin_partial(float accumulator) { return f16vec2(0.0); }
 float flush_partial(f16vec2 partial, float accumulator) { return accumulator + float(partial.x + partial.y); }
 #else
-#define FloatPartial float
+#define Sum float
+#define Partial float
 #if NATIVE_DOT2
 spirv_instruction(extensions = ["SPV_VALVE_mixed_float_dot_product"], capabilities = [6912], id = 6916)
 float dot2(f16vec2 a, f16vec2 b, float sum);

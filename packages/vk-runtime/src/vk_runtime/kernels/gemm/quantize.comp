@@ -5,6 +5,7 @@
 // Kronecker power of a 4x4 one, so each stage mixes the elements whose positions differ in one base-4 digit. The first
 // two stages stay inside a segment. Before each later one, threads exchange their vec4s through shared memory.
 
+#include "../core/int8_codes.glsl"
 #include HALVES
 #include SOURCE_LOADER as source
 #include MEAN_LOADER as mean
@@ -12,8 +13,6 @@
 const uint ROWS = THREADS / LANES, LAST_DIGIT = max(STAGES, 2) - 2;
 // Values are shrunk by this first, so that neither their sums nor the reciprocal of the largest can leave fp32's range.
 const float HEADROOM = float(4 << 2 * STAGES);
-const float SMALLEST_MAXIMUM = 1e-36;
-const float ROUNDER = 12582912.0;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
 
 shared vec4 exchanged[STAGES > 2 ? THREADS * 4 : 1];
 shared uint maxima[ROWS / ROWS_PER_SCALE];
@@ -50,12 +49,6 @@ vec4[4] load_segment(uint batch, source_Row row, uint first) {
         UNROLLED(e, 8) segment[2 * chunk + e / 4][e % 4] = values[e] * factor;
     }
     return segment;
-}
-
-uint pack_codes(vec4 x, float inverse) {
-    precise vec4 rounded = fma(x, vec4(inverse), vec4(ROUNDER));
-    uvec4 bits = floatBitsToUint(rounded);
-    return bitfieldInsert(bitfieldInsert(bits.x, bits.y, 8, 8), bitfieldInsert(bits.z, bits.w, 8, 8), 16, 16);
 }
 
 void main() {

@@ -5,13 +5,6 @@
 // int8 (INT8). A quad is the same word of four rows.
 
 #include "multiply_add.glsl"
-#if INT8
-#define Sum int
-#define Partial int
-#else
-#define Sum float
-#define Partial FloatPartial
-#endif
 
 const uint OWN_M = TILE_M / WORKERS_M, OWN_N = TILE_N / WORKERS_N;
 const uint CHUNK_WORDS = INT8 + HALF_WORDS > 0 ? 4 : 8;

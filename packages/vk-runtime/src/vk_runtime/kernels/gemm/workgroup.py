@@ -71,15 +71,6 @@ def chunk_length(adapter: Adapter, engine: Engine) -> int:
     return min(QUAD_BYTES, matrix_shape(adapter, engine).k) if engine.matrix_cores else QUAD_BYTES
 
 
-def float_engine_defines(adapter: Adapter, engine: Engine) -> dict[str, Define]:
-    """What multiply_add.glsl needs to know of the engine that sums in floats."""
-    return {
-        "HALF_WORDS": engine.operand == torch.float16,
-        "PACKED_FP16": engine is PACKED_FP16,
-        "NATIVE_DOT2": engine is DOT2 and "shaderMixedFloatDotProductFloat16AccFloat32" in adapter.features,
-    }
-
-
 def coopmat_defines(adapter: Adapter, engine: Engine) -> dict[str, Define]:
     """What coopmat.glsl needs, beside the layout of shared memory."""
     shape = matrix_shape(adapter, engine)
@@ -126,7 +117,9 @@ def _simt(adapter: Adapter, engine: Engine, tile: Tile, defines: dict[str, Defin
         "A_PITCH": a_pitch,
         "B_PITCH": b_pitch,
         "B_START": chunks * a_pitch,
-        **float_engine_defines(adapter, engine),
+        "HALF_WORDS": engine.operand == torch.float16,
+        "PACKED_FP16": engine is PACKED_FP16,
+        "NATIVE_DOT2": engine is DOT2 and "shaderMixedFloatDotProductFloat16AccFloat32" in adapter.features,
         "K_LOOP": "[[dont_unroll]]" if tile.rolled else "[[unroll]]",
         "FEW_REGISTERS": adapter.few_registers,
     }
