@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import vk_runtime
-from comfyui_vulkan.patches import replay
 from comfyui_vulkan.replay import replayer as replayer_module
+from comfyui_vulkan.replay import run as sampler_run
 from comfyui_vulkan.replay.arguments import StepCache
 from comfyui_vulkan.replay.replayer import Replayer
 from comfyui_vulkan.replay.trust import Trust
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("device")
 def sampling(packs="/nowhere", always=True):
     """This folder stands for ComfyUI. Gives the replayer, and the reasons that it reports."""
     trust, reasons = Trust(str(Path(__file__).parent), [str(packs)]), {}
-    watch = Watch(trust, replay._mutators(SimpleNamespace(copy_to_param=lambda: None)), sys._getframe(2))
+    watch = Watch(trust, sampler_run._mutators(SimpleNamespace(copy_to_param=lambda: None)), sys._getframe(2))
     with torch.inference_mode():
         assert watch.start()
         try:
@@ -157,7 +157,7 @@ def test_auto_replays_only_where_the_host_is_slow(monkeypatch, always, share, re
 def test_the_setting(monkeypatch, value, mode):
     monkeypatch.setenv("COMFYUI_VULKAN_REPLAY", value)
     if mode:
-        assert replay._mode() == mode
+        assert sampler_run.mode() == mode
     else:
         with pytest.raises(ValueError, match="auto, always or off, not '0'"):
-            replay._mode()
+            sampler_run.mode()

@@ -287,6 +287,13 @@ def test_training_a_lora(run, architecture, bypass):
     """Under SGD a LoRA's change is the sum of its gradients."""
     actual, expected = run(FP32, ("training:train", architecture, bypass), {"attention", "linear", "reduction"})
     assert_agree(FP32, actual, expected)
+    assert actual.replayed and not actual.not_replayed
+
+
+def test_replayed_training_follows_each_batch(run):
+    actual, expected = run(FP32, ("training:train_on_a_data_set",), {"attention", "linear", "reduction"})
+    assert_agree(FP32, actual, expected)
+    assert not actual.not_replayed and replayed_share(actual) > 0.5
 
 
 @pytest.mark.slow

@@ -7,7 +7,8 @@ import torch
 from comfy_extras import nodes_train
 from torch.nn.functional import mse_loss
 
-from models.scenes.diffusion import _latent, _model, _prompts
+from models.scenes.diffusion import TOKENS, _latent, _model
+from testbed import seeded
 
 SETTINGS = {
     "batch_size": 1,
@@ -30,19 +31,25 @@ SETTINGS = {
 }
 
 
-def train(architecture, bypass, **changes):
-    """Returns the losses, and the weights that began as zeros."""
+def train(architecture, bypass, pictures=1, **changes):
+    """Returns the losses, and the weights that began as zeros. Each picture has a caption of its own."""
     with torch.inference_mode(False):
         model = _model.__wrapped__(architecture)
     model.cached_patcher_init = (lambda **_: model, ())
     settings = {name: [value] for name, value in (SETTINGS | changes | {"bypass_mode": bypass}).items()}
     torch.manual_seed(0)
-    latents = {"samples": _latent(model).repeat(*settings["batch_size"], 1, 1, 1)}
-    lora, losses, _ = nodes_train.TrainLoraNode.execute([model], [latents], [_prompts(architecture)[0]], **settings)
+    latents = {"samples": torch.cat([_latent(model).roll(shift, -1) for shift in range(pictures)])}
+    captions = [seeded.conditioning(architecture, TOKENS, tiny=True, seed=1 + seed) for seed in range(pictures)]
+    lora, losses, _ = nodes_train.TrainLoraNode.execute([model], [latents], captions, **settings)
     learned = [
         weight.flatten().cpu() for name, weight in lora.items() if name.endswith((".diff", ".diff_b", "down.weight"))
     ]
     return [torch.tensor(losses["loss"]), torch.cat(learned)]
+
+
+def train_on_a_data_set():
+    """Gradients are summed over two batches, of which the later ones are replayed."""
+    return train("flux", False, 4, grad_accumulation_steps=2)
 
 
 def train_in_the_models_type():
@@ -53,4 +60,4 @@ def train_in_the_models_type():
     share = _latent(_model("sdxl")).numel() / (32 * 4 * 128 * 128)
     dtype = "fp32" if management.get_torch_device().type == "cpu" else "none"
     with mock.patch.object(nodes_train, "_create_loss_function", lambda _: lambda *pair: share * mse_loss(*pair)):
-        return train("sdxl", False, steps=1, batch_size=2, training_dtype=dtype, gradient_checkpointing=False)
+        return train("sdxl", False, 2, steps=1, batch_size=2, training_dtype=dtype, gradient_checkpointing=False)

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import inspect
 import itertools
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ _LIBRARIES = {"comfy_aimdo", "comfy_kitchen", "einops", "numpy", "torch", *sys.s
 _NO_ARITHMETIC = {
     *("device_supports_non_blocking", "is_device_cpu", "is_nvidia", "run_every_op", "lora_compute_dtype"),
     *("get_cast_buffer", "get_offload_stream", "sync_stream", "uncast_bias_weight"),
-    *("cast_modules_with_vbar", "resolve_cast_module_with_vbar", "materialize_meta_param"),
+    *("cast_modules_with_vbar", "resolve_cast_module_with_vbar", "materialize_meta_param", "cleanup_cast_module"),
     *("interpret_gathered_like", "vram_aligned_size", "logging"),
 }
 _NOT_CODE = {"annotation", "returns", "type_comment", "kind", "ctx"}
@@ -103,7 +104,7 @@ class Survey:
         if package in _LIBRARIES and getattr(callee, "__name__", None) == name:
             return
         self._seen.add(id(callee))
-        if package != "comfy":
+        if package not in ("comfy", "comfy_extras"):
             self.objections.append(f"{author(callee)} has replaced {name or callee.__name__}")
         elif isinstance(callee, FunctionType):
             self._read(callee, kind)
@@ -115,7 +116,7 @@ class Survey:
 
     def _read(self, function: FunctionType, kind: type | None) -> None:
         code = self._watch(function, "__code__")
-        name = f"{function.__globals__['__name__']}.{code.co_qualname}".replace(".<locals>", "")
+        name = f"{import_name(function.__globals__['__name__'])}.{code.co_qualname}".replace(".<locals>", "")
         try:
             text, references = _parse(code)
         except (OSError, SyntaxError):
@@ -157,13 +158,19 @@ class Survey:
         return value
 
 
+def import_name(module: str) -> str:
+    """ComfyUI runs its extra nodes from their files, and names each module by its path."""
+    folder, name = os.path.split(module)
+    return f"comfy_extras.{name}" if os.path.basename(folder) == "comfy_extras" else module
+
+
 def _package(callee: Any) -> str:
     """Where it was defined. A function's `__module__` may have been copied from another by functools.wraps."""
     if isinstance(callee, FunctionType):
         module = callee.__globals__.get("__name__", "a node")
     else:
         module = (callee if inspect.isbuiltin(callee) or isinstance(callee, type) else type(callee)).__module__
-    return (module or "builtins").partition(".")[0]  # a method that is written in C names none
+    return import_name(module or "builtins").partition(".")[0]  # a method that is written in C names none
 
 
 def author(callee: Any) -> str:

@@ -12,10 +12,11 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 from comfyui_vulkan.editor import Editor, Misfit, explain
+from comfyui_vulkan.fingerprints import import_name
 from comfyui_vulkan.log import PREFIX, log
 from comfyui_vulkan.session import Session
 
-__all__ = ["Editor", "Misfit", "Patch", "install"]
+__all__ = ["Editor", "Misfit", "Patch", "install", "patch_loaded"]
 
 
 @dataclass(frozen=True)
@@ -39,20 +40,24 @@ class Patcher(MetaPathFinder):
         self._undo_required: list[Callable[[], None]] = []
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        patches = [patch for patch in self._patches if patch.module == name]
-        spec = PathFinder.find_spec(name, path) if patches else None
+        is_patched = any(patch.module == name for patch in self._patches)
+        spec = PathFinder.find_spec(name, path) if is_patched else None
         if spec is None or spec.origin is None:
             return None
-        apply = self.apply
+        apply_all = self.apply_all
 
         class Loader(SourceFileLoader):
             def exec_module(self, module: ModuleType) -> None:
                 super().exec_module(module)
-                for patch in patches:
-                    apply(patch, module)
+                apply_all(module)
 
         spec.loader = Loader(name, spec.origin)
         return spec
+
+    def apply_all(self, module: ModuleType) -> None:
+        for patch in self._patches:
+            if patch.module == import_name(module.__name__):
+                self.apply(patch, module)
 
     def apply(self, patch: Patch, module: ModuleType) -> None:
         if not (patch.on_cpu or self._session.selection.gpus):
@@ -84,6 +89,13 @@ class Patcher(MetaPathFinder):
         while self._undo_required:  # the other patches leave the CPU alone
             self._undo_required.pop()()
         session.leave_gpu(problem)
+
+
+def patch_loaded(module: ModuleType) -> None:
+    """For a module that was run from its file, past Python's importers."""
+    for finder in sys.meta_path:
+        if isinstance(finder, Patcher):
+            finder.apply_all(module)
 
 
 def install(patches: Sequence[Patch], session: Session) -> None:

@@ -34,6 +34,8 @@ PATCHES = [
     Patch("lowbit:add_loaders", "nodes", on_cpu=True),
     Patch("overflow:guard_sampling", "comfy.samplers"),
     Patch("replay:replay_while_sampling", "comfy.samplers"),
+    Patch("startup:patch_extra_nodes", "nodes"),
+    Patch("training:replay_training_steps", "comfy_extras.nodes_train"),
     Patch("vae:guard_vae", "comfy.sd"),
     Patch("workload:refuse_hopeless_steps", "comfy.model_base"),
     Patch("workload:cancel_within_a_step", "execution"),

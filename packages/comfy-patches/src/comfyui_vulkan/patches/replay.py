@@ -2,11 +2,9 @@
 
 import functools
 import inspect
-import os
 import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,70 +12,34 @@ from torch.nn import Module
 
 from comfyui_vulkan.patching import Editor
 from comfyui_vulkan.replay.replayer import Replayer
-from comfyui_vulkan.replay.trust import Trust
-from comfyui_vulkan.replay.watch import Watch
+from comfyui_vulkan.replay.run import mode, replaying
 
-FEWEST_STEPS = 3
 _AROUND_THE_NETWORK = "diffusion_model"  # ComfyUI's WrappersMP.DIFFUSION_MODEL
-_MODES = ("auto", "always", "off")
 _replayers: list[Replayer] = []
 """That of the sampler which is running. ComfyUI's threads for several GPUs use it too."""
 
 
-def _mode() -> str:
-    mode = os.environ.get("COMFYUI_VULKAN_REPLAY", "").strip().lower() or "auto"
-    if mode not in _MODES:
-        raise ValueError(f"COMFYUI_VULKAN_REPLAY must be auto, always or off, not {mode!r}")
-    return mode
-
-
 def replay_while_sampling(samplers: ModuleType, edit: Editor) -> None:
-    """Graphs end with the sampler's run, as only that long is the process watched."""
-    _mode()
-    poll = samplers.comfy.model_management.throw_exception_if_processing_interrupted
-    mutators, reasons = _mutators(samplers.comfy.utils), edit.session.not_replayed
-    comfyui = str(Path(samplers.__file__ or "").parents[1])
+    mode()
+    reasons = edit.session.not_replayed
 
     @edit.wrap(samplers.KSAMPLER)
     def sample(original: Any, self: Any, model_wrap: Any, sigmas: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, self, model_wrap, sigmas, *args, **kwargs)
-        networks, mode = list(_networks(model_wrap)), _mode()
         if sigmas.device.type != "vk":
             return run()
-        folder_paths = sys.modules.get("folder_paths")
-        trust = Trust(comfyui, folder_paths.get_folder_paths("custom_nodes") if folder_paths else ())
-        watch = Watch(trust, mutators, sys._getframe())
-        if mode == "off":
-            obstacle = "COMFYUI_VULKAN_REPLAY is off"
-        elif mode == "auto" and len(sigmas) <= FEWEST_STEPS:
-            obstacle = f"there are fewer than {FEWEST_STEPS} steps"
-        elif not watch.start():
-            obstacle = "a debugger, a profiler or another sampler is running"
-        else:
+        networks = list(_networks(model_wrap))
+        with replaying(networks, len(sigmas) - 1, sys._getframe(), reasons) as replayer:
+            if not replayer:
+                return run()
             for network in networks:
                 if not _make_replayable(type(network)):
                     reasons.setdefault(type(network).__name__, "it is a custom node's model")
-            _replayers.append(replayer := Replayer(watch, trust, poll, mode == "always", reasons))
+            _replayers.append(replayer)
             try:
                 return run()
             finally:
-                watch.stop()
                 _replayers.remove(replayer)
-                replayer.finish()
-        for network in networks:
-            reasons.setdefault(type(network).__name__, obstacle)
-        return run()
-
-
-def _mutators(utils: ModuleType) -> dict[CodeType, Callable[[FrameType], bool]]:
-    """Through these ComfyUI loads, offloads and patches layers, as it does between steps for a scheduled LoRA."""
-
-    def differs(frame: FrameType) -> bool:
-        given = frame.f_locals
-        return vars(given["self"]).get(given["name"], given) is not given["value"]
-
-    always = (Module.__delattr__, Module._apply, Module.register_parameter, Module.register_buffer, utils.copy_to_param)
-    return {Module.__setattr__.__code__: differs} | {function.__code__: lambda _: True for function in always}
 
 
 def _networks(guider: Any) -> Iterator[Module]:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -9,7 +10,7 @@ from typing import Any
 
 from comfyui_vulkan import model_paths
 from comfyui_vulkan.log import PREFIX, log
-from comfyui_vulkan.patching import Editor
+from comfyui_vulkan.patching import Editor, patch_loaded
 
 
 def begin_on_the_cpu(cli_args: ModuleType, edit: Editor) -> None:
@@ -79,3 +80,12 @@ def model_tools() -> Path:
     package = find_spec("modelutils")  # without importing it: ComfyUI's loader survives a failed import
     assert package and package.origin
     return Path(package.origin).with_name("nodes")
+
+
+def patch_extra_nodes(nodes: ModuleType, edit: Editor) -> None:
+    @edit.wrap(nodes)
+    async def load_custom_node(original: Any, module_path: str, *args: Any, **kwargs: Any) -> Any:
+        loaded = await original(module_path, *args, **kwargs)
+        if loaded and (module := sys.modules.get(module_path.removesuffix(".py"))):
+            patch_loaded(module)
+        return loaded
