@@ -85,7 +85,7 @@ def generate(name, sampling, forced):
         return torch.full_like(token, 200 + len(logits)) if forced else token
 
     with mock.patch.object(llama.BaseGenerate, "sample_token", watch):
-        (text,) = TextGenerate.execute(clip, PROMPT, 6, generation.SAMPLING | {"sampling_mode": sampling}).args
+        text = TextGenerate.execute(clip, PROMPT, 6, generation.SAMPLING | {"sampling_mode": sampling})[0]
     assert len(logits) == 6
     return [torch.tensor(list(text.encode())), *logits]
 

@@ -36,7 +36,7 @@ class Decoding:
     def decode(self, block: Any, x: Tensor, tables: Any, cache: Any, window: int | None) -> tuple[Tensor, Any] | None:
         """What the block returns for one token. None leaves the token to the block."""
         keys, values, index = cache
-        if (weights := self._weights.get(keys, ())) is None or index >= keys.shape[2]:
+        if (weights := self._weights.get(keys, ())) is None or index >= keys.shape[2] or isinstance(tables, Tensor):
             return None
         cos, sin, negative_sin = tables
         if (rotations := self._rotations.get(cos)) is None:

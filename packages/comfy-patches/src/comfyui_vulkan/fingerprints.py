@@ -28,7 +28,7 @@ _NO_ARITHMETIC = {
     *("device_supports_non_blocking", "is_device_cpu", "is_nvidia", "run_every_op", "lora_compute_dtype"),
     *("get_cast_buffer", "get_offload_stream", "sync_stream", "uncast_bias_weight"),
     *("cast_modules_with_vbar", "resolve_cast_module_with_vbar", "materialize_meta_param", "cleanup_cast_module"),
-    *("interpret_gathered_like", "vram_aligned_size", "logging"),
+    *("interpret_gathered_like", "tensors_to_geometries", "vram_aligned_size", "logging"),
 }
 _NOT_CODE = {"annotation", "returns", "type_comment", "kind", "ctx"}
 

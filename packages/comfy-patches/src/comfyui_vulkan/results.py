@@ -79,6 +79,11 @@ def forget_loaded_models(management: ModuleType) -> None:
     management.current_loaded_models.clear()
 
 
+def is_idle(executor: Any) -> bool:
+    """Before or after a prompt. Later releases start another while one waits for a remote node, on the same caches."""
+    return not getattr(executor, "runs", None)
+
+
 def forget_all(execution: ModuleType, executor: Any) -> None:
     executor.caches = execution.CacheSet(cache_type=executor.cache_type, cache_args=executor.cache_args)
     gc.collect()

@@ -52,7 +52,12 @@ class _Bench:
         self._units = gpu.device.adapter.compute_units
 
     def _right[Choice: (Tile, Block)](
-        self, run: Callable[[Choice], Tensor], expected: Tensor, choices: list[Choice], outcome: Outcome, step: float = 0
+        self,
+        run: Callable[[Choice], Tensor],
+        expected: Tensor,
+        choices: list[Choice],
+        outcome: Outcome,
+        step: float = 0,
     ) -> list[Choice]:
         """The choices that compile and give the expected result."""
         with contextlib.suppress(VulkanError):  # compiles them all at once; a failure shows again below

@@ -1,5 +1,6 @@
 """Linear layers and embeddings read their weights as stored, instead of a copy cast to the input's dtype."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import ModuleType
@@ -96,7 +97,14 @@ def keep_activations(ops: ModuleType, edit: Editor) -> None:
             inner.restate(operations.Embedding, "forward_comfy_cast_weights")(_embedding)
         return operations
 
-    if hasattr(ops, "INPUT_ACT_EAGER"):  # older versions have no such shortcut
+    if hasattr(ops, "use_quantized_matmul"):  # by which later versions undo that while they generate text
+
+        @edit.wrap(ops)
+        def use_quantized_matmul(original: Any, model: Any, device: torch.device) -> Any:
+            return contextlib.nullcontext() if device.type == "vk" else original(model, device)
+
+    # Older versions have no such shortcut, and later ones pass it over for these layers.
+    if hasattr(ops, "INPUT_ACT_EAGER") and not hasattr(ops, "linear_input_act_"):
 
         @edit.restate(ops)
         def linear_input_act(original: Any, linear: Any, x: Tensor, input_act: str) -> Tensor:

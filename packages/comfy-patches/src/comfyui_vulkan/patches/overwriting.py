@@ -19,14 +19,14 @@ def watch_files(execution: ModuleType, edit: Editor) -> None:
     edit.expect(execution.comfy.model_management, "unload_all_models")
     spoilt: list[MappedFile] = []
 
-    @edit.wrap(execution.PromptExecutor, "execute")
-    def execute_prompt(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        if changed := list(dict.fromkeys([*spoilt, *mapped_files.changed()])):
+    @edit.wrap(execution.PromptExecutor, "execute_async")
+    async def execute_prompt(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if results.is_idle(self) and (changed := list(dict.fromkeys([*spoilt, *mapped_files.changed()]))):
             log.info("%s has changed on disk, so the models are loaded again.", changed[0].path)
             results.forget_all(execution, self)
             mapped_files.abandon(changed)
             spoilt.clear()
-        return original(self, *args, **kwargs)
+        return await original(self, *args, **kwargs)
 
     @edit.wrap(execution, "execute")
     async def execute_node(

@@ -5,7 +5,7 @@ has been reset, and is still needed. A node that saves something, or that is pai
 """
 
 import gc
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -34,12 +34,13 @@ def resume_after_failure(execution: ModuleType, edit: Editor) -> None:
     edit.expect(execution.comfy.model_management, "current_loaded_models", "cleanup_models")
     recovery = Recovery(execution, edit.session)
 
-    @edit.wrap(execution.PromptExecutor, "execute")
-    def execute_prompt(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    @edit.wrap(execution.PromptExecutor, "execute_async")
+    async def execute_prompt(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return original(self, *args, **kwargs)
+            return await original(self, *args, **kwargs)
         finally:
-            recovery.end_prompt(self)
+            if results.is_idle(self):
+                recovery.end_prompts(self)
 
     @edit.wrap(execution, "execute")
     async def execute_node(
@@ -55,7 +56,7 @@ def resume_after_failure(execution: ModuleType, edit: Editor) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        turn = Turn(execution, dynprompt, caches, current_item, execution_list)
+        turn = Turn(execution, prompt_id, dynprompt, caches, current_item, execution_list)
         if refusal := recovery.admit(turn, executed):
             return results.failure(execution, dynprompt, current_item, refusal)
         leading = server, dynprompt, caches, current_item, extra_data, executed, prompt_id, execution_list
@@ -73,6 +74,7 @@ class Turn:
     """A node that is about to run, or has just failed, within its prompt."""
 
     execution: ModuleType
+    prompt_id: str
     dynprompt: Any
     caches: Any
     node_id: str
@@ -98,8 +100,6 @@ class _Prompt:
     event: str | None = None
     kept: dict[str, Any] = field(default_factory=dict)
     """Results of nodes with effects that other nodes were made from. ComfyUI's cache may drop them at any time."""
-    leave_cpu: Callable[[], None] | None = None
-    in_doubt: bool = False
 
 
 class _CacheWithKept:
@@ -121,12 +121,14 @@ class Recovery:
         self._execution = execution
         self._session = session
         self._strikes: Counter[str] = Counter()
-        self._prompt = _Prompt()
+        self._prompts: defaultdict[str, _Prompt] = defaultdict(_Prompt)
+        self._leave_cpu: Callable[[], None] | None = None
+        self._in_doubt = False
         self._distrust_models = False  # a shortage can cut an upload short, and that weight would fail every prompt
 
     def admit(self, turn: Turn, executed: set[str]) -> Exception | None:
         """Returns why the node must not run."""
-        prompt, node_id = self._prompt, turn.node_id
+        prompt, node_id = self._prompts[turn.prompt_id], turn.node_id
         repeats = prompt.event and node_id in executed and turn.caches.outputs.get_local(node_id) is None
         if repeats and turn.has_effects(node_id):
             return RuntimeError(
@@ -142,7 +144,7 @@ class Recovery:
         """Returns whether the node is to run again."""
         if on_cpu(self._management) or (failure := _gpu_failure(error)) is None:
             return False
-        prompt = self._prompt
+        prompt = self._prompts[turn.prompt_id]
         shortage, lost = isinstance(failure, SHORTAGES), isinstance(failure, DeviceLost)
         prompt.event = "Memory ran out" if shortage else "The GPU was lost" if lost else "A kernel failed"
         remedy = None if shortage or lost else self._strike(failure)
@@ -162,7 +164,7 @@ class Recovery:
                 self._enter_cpu(turn)
         except Exception as misfit:
             log.warning("This ComfyUI's prompts cannot be resumed: %r", misfit)
-            prompt.in_doubt, again = True, False
+            self._in_doubt, again = True, False
         gc.collect()
         self._management.soft_empty_cache()
         if again:
@@ -171,12 +173,15 @@ class Recovery:
             self._session.on_cpu = prompt.event
         return again
 
-    def end_prompt(self, executor: Any) -> None:
-        prompt, self._prompt = self._prompt, _Prompt()
-        self._distrust_models = prompt.leave_cpu is not None
-        if prompt.leave_cpu:
-            prompt.leave_cpu()
-        if prompt.in_doubt:
+    def end_prompts(self, executor: Any) -> None:
+        """Prompts that overlap share their device and their models, so this waits for the last of them."""
+        leave_cpu, in_doubt = self._leave_cpu, self._in_doubt
+        self._leave_cpu, self._in_doubt = None, False
+        self._prompts.clear()
+        self._distrust_models = leave_cpu is not None
+        if leave_cpu:
+            leave_cpu()
+        if in_doubt:
             results.forget_all(self._execution, executor)
 
     def _strike(self, error: BaseException) -> str | None:
@@ -208,7 +213,7 @@ class Recovery:
 
     def _drop_gpu_results(self, turn: Turn) -> None:
         """Schedules their nodes again, where a node that has yet to run needs them."""
-        schedule, kept = turn.schedule, self._prompt.kept
+        schedule, kept = turn.schedule, self._prompts[turn.prompt_id].kept
         results.forget_loaded_models(self._management)
         results.evict(turn.caches, results.needs_gpu)
         for source in [source for source, entry in kept.items() if results.needs_gpu(entry)]:
@@ -238,7 +243,7 @@ class Recovery:
             management.cleanup_models()
 
         self._drop_gpu_results(turn)
-        self._prompt.leave_cpu = leave_cpu
+        self._leave_cpu = leave_cpu
         vars(management).update(cpu_state(management))
 
 

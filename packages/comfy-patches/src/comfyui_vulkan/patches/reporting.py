@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import vk_runtime
+from comfyui_vulkan import results
 from comfyui_vulkan.log import log
 from comfyui_vulkan.patches.weights import return_freed_ram
 from comfyui_vulkan.patching import Editor
@@ -51,21 +52,22 @@ def report_aside(session: Session) -> None:
 def log_each_prompt(execution: ModuleType, edit: Editor) -> None:
     session = edit.session
 
-    @edit.wrap(execution.PromptExecutor, "execute")
-    def execute_prompt(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        _take_statistics()
-        session.recomputed.clear()
-        session.not_replayed.clear()
-        session.node_seconds.clear()
-        session.on_cpu = None
+    @edit.wrap(execution.PromptExecutor, "execute_async")
+    async def execute_prompt(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if results.is_idle(self):
+            _take_statistics()
+            session.recomputed.clear()
+            session.not_replayed.clear()
+            session.node_seconds.clear()
+            session.on_cpu = None
         start = time.perf_counter()
-        returned = original(self, *args, **kwargs)
+        returned = await original(self, *args, **kwargs)
         report_aside(session)
         calls = {**_take_statistics(), "recomputed": dict(session.recomputed)}
         calls["not_replayed"] = dict(session.not_replayed)
         return_freed_ram()
         log.info("calls in this prompt: %s", json.dumps(calls))
-        events = (message[0] for message in getattr(self, "status_messages", ()))
+        events = (message[0] for message in getattr(returned or self, "status_messages", ()))
         session.last_prompt = calls | {
             "seconds": time.perf_counter() - start,
             "nodes": dict(session.node_seconds),
