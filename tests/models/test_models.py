@@ -237,8 +237,9 @@ def test_sampler(run, sampler, architecture):
     assert_agree(FP32, *run(FP32, scene, {"elementwise"}))
 
 
-def test_those_are_all_the_samplers(run):
-    run(FP32, ("diffusion:lists_only", *SAMPLERS), set())
+def test_the_samplers_that_a_later_release_adds(run):
+    """Euler stands in where there are none."""
+    assert_agree(FP32, *run(FP32, ("diffusion:sampled_by_all_but", *SAMPLERS[1:]), {"elementwise"}))
 
 
 @pytest.mark.parametrize(

@@ -186,9 +186,9 @@ def sampled(architecture, sampler, whole_network):
         return _sample(model, _latent(model), _prompts(architecture), sampler, steps=5)
 
 
-def lists_only(*samplers):
-    assert set(comfy.samplers.KSampler.SAMPLERS) == set(samplers)
-    return []
+def sampled_by_all_but(*samplers):
+    others = [name for name in comfy.samplers.KSampler.SAMPLERS if name not in samplers]
+    return [result for name in others for result in sampled("sdxl", name, False)]
 
 
 def zimage_past_fp16():

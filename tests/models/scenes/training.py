@@ -35,11 +35,11 @@ def train(architecture, bypass, pictures=1, **changes):
     """Returns the losses, and the weights that began as zeros. Each picture has a caption of its own."""
     with torch.inference_mode(False):
         model = _model.__wrapped__(architecture)
+        captions = [seeded.conditioning(architecture, TOKENS, tiny=True, seed=1 + seed) for seed in range(pictures)]
     model.cached_patcher_init = (lambda **_: model, ())
     settings = {name: [value] for name, value in (SETTINGS | changes | {"bypass_mode": bypass}).items()}
     torch.manual_seed(0)
     latents = {"samples": torch.cat([_latent(model).roll(shift, -1) for shift in range(pictures)])}
-    captions = [seeded.conditioning(architecture, TOKENS, tiny=True, seed=1 + seed) for seed in range(pictures)]
     lora, losses, _ = nodes_train.TrainLoraNode.execute([model], [latents], captions, **settings)
     learned = [
         weight.flatten().cpu() for name, weight in lora.items() if name.endswith((".diff", ".diff_b", "down.weight"))
