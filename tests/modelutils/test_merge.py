@@ -134,10 +134,13 @@ def test_random_masks_have_their_rate_and_differ_by_layer_and_seed(save, run, mo
 
 
 def test_noise_is_numpys_stream_however_it_is_cut(monkeypatch):
-    monkeypatch.setattr(sparsify, "_DRAWS_PER_THREAD", 10)
+    monkeypatch.setattr(sparsify, "_DRAWS_AT_ONCE", 9)
     noise = sparsify.Noise(7, "layer")
     drawn = torch.cat([noise(torch.empty(count)) for count in (3, 47, 1, 30)])
-    assert drawn.tolist() == np.random.default_rng([7, *b"layer"]).random(81, np.float32).tolist()
+    expected = torch.from_numpy(np.random.default_rng([7, *b"layer"]).random(200, np.float32))
+    assert drawn.equal(expected[:81])
+    bound = expected[90].item()
+    assert noise.at_least(bound, torch.empty(119)).equal((expected[81:] >= bound).float())
 
 
 @pytest.mark.parametrize("share", [1e-6, 0.2, 0.5, 0.51, 0.999, 1])
@@ -145,7 +148,7 @@ def test_the_trim_threshold_is_exact(share, monkeypatch):
     monkeypatch.setattr(sparsify, "_SAMPLE", 256)
     monkeypatch.setattr(slabs, "_CPU_SLAB", 3000)
     smooth = torch.randn(100, 100)
-    sampled = torch.from_numpy(np.random.default_rng(0).integers(10_000, size=256))
+    sampled = torch.arange(256) * sparsify._SCATTER % 10_000
     misleading = smooth.flatten().index_fill(0, sampled, 0.01)
     for delta in (smooth, smooth * (torch.rand(100, 100) < 0.5), smooth.round(), smooth * 0, misleading):
         expected = delta.abs().flatten().kthvalue(max(1, math.floor(share * 10_000))).values.item()

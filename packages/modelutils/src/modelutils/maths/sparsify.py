@@ -13,10 +13,10 @@ from modelutils.maths.slabs import Matrix, slabs
 
 # Masks are floats of 0 and 1, made in place by `ge_` and its kin: PyTorch is several times slower with booleans.
 
-_DRAWS_PER_THREAD = 1 << 18  # fewer would not pay for waking it
-_THREADS = min(8, os.cpu_count() or 1)
-_drawers = ThreadPoolExecutor(_THREADS, "modelutils-noise")
+_DRAWS_AT_ONCE = 1 << 18  # fewer would not pay for waking a thread, and more would leave its cache
+_drawers = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "modelutils-noise")
 _SAMPLE = 1 << 15
+_SCATTER = 2654435761  # a prime, whose multiples fall on all rows and columns alike
 
 
 class Noise:
@@ -28,29 +28,38 @@ class Noise:
 
     def __call__(self, like: Tensor) -> Tensor:
         """The next numbers, in a new tensor."""
-        drawn = torch.empty(like.shape, dtype=torch.float32)
-        numbers = drawn.view(-1).numpy()
-        threads = min(numbers.size // _DRAWS_PER_THREAD, _THREADS)
-        if threads < 2:
-            self._fill(numbers, 0)
-        else:
-            starts = range(0, numbers.size, step := -(-numbers.size // threads))
-            list(_drawers.map(lambda start: self._fill(numbers[start : start + step], start), starts))
-        self._drawn += numbers.size
-        return drawn.to(like.device)
+        return self._draw(
+            like, torch.float32, lambda bits, out: np.multiply(bits >> 8, 2.0**-24, out, dtype=np.float32)
+        )
 
-    def _fill(self, numbers: np.ndarray, offset: int) -> None:
-        steps, odd = divmod(self._drawn + offset, 2)  # a step of the generator gives two numbers
-        generator = np.random.Generator(np.random.PCG64(self._seed).advance(steps))
-        generator.random(odd, np.float32)
-        generator.random(dtype=np.float32, out=numbers)
+    def at_least(self, bound: float, like: Tensor) -> Tensor:
+        """A mask of where the next numbers reach the bound. It travels to a GPU as bytes."""
+        least = math.ceil(float(np.float32(bound)) * 2**24) << 8
+        dtype = torch.float32 if like.is_cpu else torch.bool
+        return self._draw(like, dtype, lambda bits, out: np.greater_equal(bits, least, out)).float()
+
+    def _draw(self, like: Tensor, dtype: torch.dtype, convert: Callable[[np.ndarray, np.ndarray], object]) -> Tensor:
+        """A number is the top 24 of 32 bits, as in NumPy. `convert` stores what is wanted of a run of those."""
+        drawn = torch.empty(like.shape, dtype=dtype)
+        flat, first = drawn.view(-1).numpy(), self._drawn
+
+        def fill(start: int) -> None:
+            out = flat[start : start + _DRAWS_AT_ONCE]
+            steps, odd = divmod(first + start, 2)  # a step of the generator gives two numbers
+            words = np.random.PCG64(self._seed).advance(steps).random_raw(len(out) // 2 + 1)
+            convert(words.view(np.uint32)[odd : odd + len(out)], out)
+
+        starts = range(0, flat.size, _DRAWS_AT_ONCE)
+        list((_drawers.map if len(starts) > 1 else map)(fill, starts))
+        self._drawn += flat.size
+        return drawn.to(like.device)
 
 
 def drop(delta: Tensor, rate: float, noise: Noise) -> Tensor:
     """Zeroes entries at random, and scales the others so that the expectation stays."""
     if rate >= 1:
         return torch.zeros_like(delta)
-    return noise(delta).ge_(rate).mul_(delta).div_(1 - rate) if rate > 0 else delta
+    return noise.at_least(rate, delta).mul_(delta).div_(1 - rate) if rate > 0 else delta
 
 
 def mix(share: Tensor, smoothness: float, noise: Noise) -> Tensor:
@@ -78,7 +87,7 @@ def trim_threshold(share: float, delta: Tensor) -> float:
     count, entries = delta.numel(), delta.reshape(-1, 1)
     index = min(max(1, math.floor(share * count)), count) - 1
     if count > 4 * _SAMPLE:
-        places = torch.from_numpy(np.random.default_rng(0).integers(count, size=_SAMPLE)).to(delta.device)
+        places = torch.arange(_SAMPLE, device=delta.device).mul_(_SCATTER).remainder_(count)
         sample = _sorted(entries.index_select(0, places).abs_())
         middle, margin = index * _SAMPLE // count, 2 * math.isqrt(_SAMPLE)  # four standard deviations
         low = float(sample[middle - margin]) if middle >= margin else 0.0
@@ -90,12 +99,13 @@ def trim_threshold(share: float, delta: Tensor) -> float:
             reaching = [above.sum(), sizes.clone().ge_(low).sum(), sizes.clone().gt_(high).sum()]
             counts.append(torch.stack(reaching))
             found.append(sizes[above.mul_(under).bool()])
-        up_to_low, below_low, up_to_high = (count - torch.stack(counts).cpu().long().sum(0)).tolist()
+        fetched = torch.cat([*counts, *found]).cpu()  # each trip to a GPU waits for it
+        reached, between = fetched.tensor_split([3 * len(counts)])
+        up_to_low, below_low, up_to_high = (count - reached.view(-1, 3).long().sum(0)).tolist()
         if below_low <= index < up_to_low:
             return low
         if up_to_low <= index < up_to_high:
-            between = _sorted(torch.cat(found))
-            return float(between[index - up_to_low]) if index - up_to_low < len(between) else high
+            return float(_sorted(between)[index - up_to_low]) if index - up_to_low < len(between) else high
     return float(_sorted(entries.abs())[index])
 
 
