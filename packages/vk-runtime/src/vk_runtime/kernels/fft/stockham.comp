@@ -14,6 +14,16 @@ vec2 input_at(uint outer, uint place, uint inner) {
 #endif
 }
 
+const uint POWERS = 8;
+
+vec2 times(vec2 x, vec2 y) { return y.x * x + y.y * vec2(-x.y, x.x); }
+
+// The phase is an integer modulo `span`, so that its angle is exact to one rounding.
+vec2 twiddle_at(uint phase) {
+    float angle = float(int(2 * phase > args.span.value ? phase - args.span.value : phase)) * args.turn;
+    return vec2(f32_cos(angle), f32_sin(angle));
+}
+
 void main() {
     uint position = group * THREADS + thread, outer = position;
     if (position >= args.count) return;
@@ -21,15 +31,15 @@ void main() {
     uint frequency = fast_divmod(transform, args.span), within = frequency;
     uint place = transform * args.done.value + fast_divmod(within, args.done);
 
-    // The twiddle's phase is kept as an integer modulo `span`, so that its angle is exact to one rounding.
-    vec2 sum = input_at(outer, place, inner);
+    // Each twiddle is the last one turned by a step. Every POWERS terms it is computed afresh, before errors add up.
+    vec2 sum = input_at(outer, place, inner), step = twiddle_at(frequency), twiddle = vec2(1.0, 0.0);
     uint phase = 0;
     for (uint term = 1; term < args.radix; term++) {
         phase += frequency;
         if (phase >= args.span.value) phase -= args.span.value;
-        float angle = float(int(2 * phase > args.span.value ? phase - args.span.value : phase)) * args.turn;
-        vec2 x = input_at(outer, place + term * args.spacing, inner);
-        sum += f32_cos(angle) * x + f32_sin(angle) * vec2(-x.y, x.x);
+        if (term % POWERS == 0) twiddle = twiddle_at(phase);
+        else twiddle = times(twiddle, step);
+        sum += times(input_at(outer, place + term * args.spacing, inner), twiddle);
     }
     epilogue(position, vec2[](sum * args.scale));
 }

@@ -17,7 +17,7 @@ from ..core.view import View, stride_order
 _THREADS = 256
 _BEST_RADIX = 8
 _LARGEST_RADIX = 127  # a pass costs each element `radix` terms, and Bluestein's algorithm about 300 in all
-_TERM_COST = 60.0
+_TERM_COST = 20.0
 
 
 def radices(points: int) -> list[int] | None:
