@@ -34,6 +34,7 @@ _MMA: dict[int, list[Block]] = {
         MmaBlock(m=128, n=16, subgroups=8),
     ],
     128: [
+        MmaBlock(m=128, n=64, subgroups=8, prefetches_both=True),
         MmaBlock(m=128, n=64, subgroups=8),
         MmaBlock(m=128, n=32, subgroups=8),
         MmaBlock(m=64, n=64, subgroups=4),
@@ -75,7 +76,10 @@ _SIMT: dict[int, list[Block]] = {
     ],
 }
 # With int8 queries and keys, these come first.
-_INT8_MMA = {48: MmaBlock(m=128, n=64, subgroups=4), 128: MmaBlock(m=64, n=64, subgroups=4)}
+_INT8_MMA: dict[int, list[Block]] = {
+    48: [MmaBlock(m=128, n=64, subgroups=4)],
+    128: [MmaBlock(m=128, n=32, subgroups=4), MmaBlock(m=64, n=64, subgroups=4)],
+}
 # Where a thread has few registers, as on Intel's GPUs, these come first. The matrices there have 8 rows.
 _LEAN_MMA = {
     size: MmaBlock(m=m, n=n, subgroups=m // 8 * v_parts, v_parts=v_parts, shared_queries=True, lean=True)
@@ -113,7 +117,7 @@ def candidates(adapter: Adapter, engines: Engines, size: int) -> list[Block]:
     else:
         listed = (_MMA if engines.qk.matrix_cores else _SIMT)[_head_class(size)]
         if engines.qk is INT8_MATRIX and _head_class(size) in _INT8_MMA:
-            listed = list(dict.fromkeys([_INT8_MMA[_head_class(size)], *listed]))
+            listed = list(dict.fromkeys([*_INT8_MMA[_head_class(size)], *listed]))
         if adapter.few_registers and not engines.qk.matrix_cores:
             listed = [_LEAN_SIMT[_head_class(size)], *listed]
         elif adapter.few_registers and matrix_shape(adapter, engines.pv).m == 8:

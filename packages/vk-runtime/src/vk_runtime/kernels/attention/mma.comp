@@ -249,25 +249,44 @@ void multiply_pv() {
 }
 #endif
 
+void score_tile(uint first_key, bool may_mask) {
+    multiply_qk(first_key);
+    if (may_mask && needs_masking(first_key)) apply_mask(first_key);
+    update_row_max();
+}
+
+#if PREFETCHES_BOTH
+// The next keys and values have a whole tile's time to load, and no barrier parts the two products.
+void attend_to_tile(uint first_key, bool may_mask) {
+    barrier();
+    store_keys();
+    store_values();
+    barrier();
+    prefetch_keys(first_key + TILE_N);
+    prefetch_values(first_key + TILE_N);
+    score_tile(first_key, may_mask);
+    multiply_pv();
+}
+#else
 // Values load while keys are multiplied, and the next keys while values are, so the two share their registers.
 void attend_to_tile(uint first_key, bool may_mask) {
     if (LEAN == 1) prefetch_keys(first_key);
     store_keys();
     if (LEAN == 0) prefetch_values(first_key);
     barrier();
-    multiply_qk(first_key);
-    if (may_mask && needs_masking(first_key)) apply_mask(first_key);
-    update_row_max();
+    score_tile(first_key, may_mask);
     if (LEAN == 1) prefetch_values(first_key);
     store_values();
     if (LEAN == 0 && first_key + TILE_N < end_key) prefetch_keys(first_key + TILE_N);
     barrier();
     multiply_pv();
 }
+#endif
 
 void main() {
     for (uint place = thread; place < COORDINATES; place += THREADS) coordinates[place] = float(place);
     if (LEAN == 0) prefetch_keys(0);
+    if (PREFETCHES_BOTH == 1) prefetch_values(0);
     load_queries();
     UNROLLED(i, OWN_M) {
         UNROLLED(slot, ROW_SLOTS) row_max[i][slot] = -LARGEST_FLOAT;

@@ -49,6 +49,8 @@ class MmaBlock:
     """Queries stay in shared memory and are loaded for each tile of keys, which spares their registers."""
     lean: bool = False
     """Spares registers at some cost in time: nothing is prefetched."""
+    prefetches_both: bool = False
+    """The opposite: the next keys and values are both held in registers throughout."""
     v_parts: int = 1
     """This many subgroups take the same queries, and share out the columns of their outputs."""
 
@@ -111,6 +113,7 @@ def _mma(plan: Plan, engines: Engines, block: MmaBlock, qk_size: int, v_size: in
         "K_START": k_start,
         "SHARED_QUERIES": block.shared_queries,
         "LEAN": block.lean,
+        "PREFETCHES_BOTH": block.prefetches_both,
         "V_PARTS": block.v_parts,
         "COPIES_CARRIED_MATRICES": adapter.copies_carried_matrices,
         "ROUNDS_TO_BF16": adapter.rounds_to_bf16,
