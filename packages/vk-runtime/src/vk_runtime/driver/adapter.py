@@ -101,6 +101,8 @@ class Adapter:
     """One instruction adds four int8 products to an int32 sum."""
     mixed_sign_dot: bool = False
     """It also multiplies signed bytes by unsigned ones. On AMD that came with the matrix cores."""
+    slow_integer_conversion: bool = False
+    """An integer becomes a float at a fraction of the speed at which fp16 does."""
     float64: bool = False
     keeps_non_finite: bool = False
     reports_spills: bool = False

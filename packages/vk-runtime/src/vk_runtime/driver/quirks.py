@@ -71,6 +71,11 @@ QUIRKS = [
     ),
     Quirk(
         applies=lambda adapter: adapter.driver == "nvidia",
+        sets={"slow_integer_conversion": True},
+        because="an H100 multiplies one row by Q4_K 11% sooner if its codes become floats by way of fp16",
+    ),
+    Quirk(
+        applies=lambda adapter: adapter.driver == "nvidia",
         sets={"rounds_to_bf16": True},
         because="its conversion rounds to the nearest, so attention can spare the instructions that allow for less",
     ),

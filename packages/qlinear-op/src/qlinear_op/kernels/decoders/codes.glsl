@@ -21,6 +21,15 @@ vec4 floats(uvec2 pairs) { return vec4(unpack_f16(pairs.x), unpack_f16(pairs.y))
 // Four unsigned bytes. AMD's cards convert one in a single instruction.
 vec4 integers(uint word) { return vec4(word & 255, word >> 8 & 255, word >> 16 & 255, word >> 24); }
 
+// The same, times `scale`, plus `offset`. As subnormals of fp16, bytes are 2^24 times too small.
+vec4 scaled_integers(uint word, float scale, float offset) {
+#if SLOW_INTEGER_CONVERSION
+    return fma(floats(uvec2(word, word >> 8) & 0x00ff00ffu), vec4(scale * 16777216.0), vec4(offset));
+#else
+    return fma(integers(word), vec4(scale), vec4(offset));
+#endif
+}
+
 void concatenate(vec4 first, vec4 second, out float values[8]) {
     UNROLLED(i, 4) {
         values[i] = first[i];

@@ -13,6 +13,13 @@ OWN(Bytes) OWN(load_eight)(uint64_t address) {
     return OWN(Bytes)(uvec3(words.at[0], words.at[1], words.at[misaligned ? 2 : 1]), misaligned);
 }
 
+// The same for a run of 32 bytes that does not end its block. A thread's neighbouring chunks then share their loads.
+OWN(Bytes) OWN(load_from_run)(uint64_t block, uint start, uint at) {
+    Words words = Words((block & ~3ul) + (start + (at & 16)));
+    uint first = at / 4 & 2;
+    return OWN(Bytes)(uvec3(words.at[first], words.at[first + 1], words.at[first + 2]), (uint(block) & 2) != 0);
+}
+
 uvec2 OWN(bytes)(OWN(Bytes) loaded) { return loaded.misaligned ? loaded.words.xy >> 16 | loaded.words.yz << 16 : loaded.words.xy; }
 
 // The same field of each byte.
@@ -36,8 +43,8 @@ OWN(Chunk) OWN(fetch)(OWN(Row) row, uint k) {
 
 void OWN(decode)(OWN(Chunk) chunk, out float values[8]) {
     OWN(Fields) fields = OWN(fields)(chunk.run, chunk.at, chunk);
-    vec4 scale = vec4(fields.scale), least = fields.offset - fields.zero * scale;  // no product here has more than 24 bits
-    concatenate(fma(integers(fields.codes.x), scale, least), fma(integers(fields.codes.y), scale, least), values);
+    float scale = fields.scale, least = fields.offset - fields.zero * scale;  // no product here has more than 24 bits
+    concatenate(scaled_integers(fields.codes.x, scale, least), scaled_integers(fields.codes.y, scale, least), values);
 }
 
 HALVES_BY_DECODING(OWN())

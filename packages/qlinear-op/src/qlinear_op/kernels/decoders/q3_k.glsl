@@ -5,8 +5,8 @@ void OWN(load)(uint64_t block, uint run, uint at, inout OWN(Chunk) chunk) {
     chunk.scales.x = load_bytes(block + 108, 2).x;
     chunk.scales.y = load_bytes(block + (96 + run % 4 * 2 + at / 16), 1).x;
     chunk.scales.z = load_bytes(block + (104 + run % 2 * 2 + at / 16), 1).x;
-    chunk.low = OWN(load_eight)(block + (32 + run / 4 * 32 + at));
-    chunk.high = OWN(load_eight)(block + at);
+    chunk.low = OWN(load_from_run)(block, 32 + run / 4 * 32, at);
+    chunk.high = OWN(load_from_run)(block, 0, at);
 }
 
 OWN(Fields) OWN(fields)(uint run, uint at, OWN(Chunk) chunk) {

@@ -3,8 +3,8 @@
 
 void OWN(load)(uint64_t block, uint run, uint at, inout OWN(Chunk) chunk) {
     chunk.scales.xy = uvec2(load_bytes(block + 208, 2).x, load_bytes(block + (192 + run * 2 + at / 16), 1).x);
-    chunk.low = OWN(load_eight)(block + (run / 4 * 64 + run % 2 * 32 + at));
-    chunk.high = OWN(load_eight)(block + (128 + run / 4 * 32 + at));
+    chunk.low = OWN(load_from_run)(block, run / 4 * 64 + run % 2 * 32, at);
+    chunk.high = OWN(load_from_run)(block, 128 + run / 4 * 32, at);
 }
 
 OWN(Fields) OWN(fields)(uint run, uint at, OWN(Chunk) chunk) {

@@ -36,6 +36,7 @@ def assemble(file: Path, defines: Mapping[str, Define], adapter: Adapter) -> str
         "FP16_ROUNDING": adapter.fp16_rounding,
         "FP16_SUBNORMALS": adapter.fp16_subnormals,
         "KEEPS_NON_FINITE": adapter.keeps_non_finite,
+        "SLOW_INTEGER_CONVERSION": adapter.slow_integer_conversion,
         "FLOAT64": adapter.float64,
         "USES_DOUBLE": any("f64" in str(value) or "Double" in str(value) for value in defines.values()),
         "E4M3_OVERFLOW": e4m3_overflow(),

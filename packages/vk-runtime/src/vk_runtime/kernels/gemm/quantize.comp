@@ -27,17 +27,22 @@ uint place_of(uint digit, uint i) {
 uint swizzled(uint place) { return place ^ place >> 3 & 1 ^ (place >> 4 & 1) * 6; }
 
 // The 4x4 matrix, unnormalised: each element becomes the sum of the four, less twice its mirror image.
-vec4 mix_within(vec4 x) { return fma(x.wzyx, vec4(-2.0), vec4((x.x + x.y) + (x.z + x.w))); }
+vec4 mix_within(vec4 x, float factor) {
+    precise float sum = fma(x.x, factor, fma(x.y, factor, fma(x.z, factor, x.w * factor)));
+    precise vec4 mixed = fma(x.wzyx, vec4(-2.0 * factor), vec4(sum));  // or a compiler may shrink the sums instead
+    return mixed;
+}
 vec4[4] mix_between(vec4 x[4]) {
     vec4 sum = (x[0] + x[1]) + (x[2] + x[3]), mixed[4];
     UNROLLED(i, 4) mixed[i] = fma(x[3 - i], vec4(-2.0), sum);
     return mixed;
 }
 
+// With its first stage done.
 vec4[4] load_segment(uint batch, source_Row row, uint first) {
-    precise vec4 segment[4];  // or a compiler may shrink the sums instead
+    vec4 segment[4];
     UNROLLED(chunk, 2) {
-        uint k = first + 8 * chunk, inside = PADDED == 1 ? min(k, args.k - 1 & ~7u) : k;
+        uint k = first | 8 * chunk, inside = PADDED == 1 ? min(k, args.k - 1 & ~7u) : k;
         float values[8];
         source_decode(source_fetch(row, inside), values);
 #if CENTRED
@@ -46,7 +51,8 @@ vec4[4] load_segment(uint batch, source_Row row, uint first) {
         UNROLLED(e, 8) values[e] -= means[e];
 #endif
         float factor = k == inside ? 1.0 / HEADROOM : 0.0;
-        UNROLLED(e, 8) segment[2 * chunk + e / 4][e % 4] = values[e] * factor;
+        UNROLLED(e, 8) segment[2 * chunk + e / 4][e % 4] = values[e];
+        UNROLLED(i, 2) segment[2 * chunk + i] = mix_within(segment[2 * chunk + i], factor);
     }
     return segment;
 }
@@ -60,7 +66,6 @@ void main() {
     vec4 held[ROUNDS][4];
     UNROLLED(round, ROUNDS) {
         held[round] = load_segment(batch, source, (round * LANES + lane) * 16);
-        UNROLLED(i, 4) held[round][i] = mix_within(held[round][i]);
         if (STAGES > 1) held[round] = mix_between(held[round]);
     }
 
