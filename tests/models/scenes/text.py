@@ -101,6 +101,17 @@ def generate_with_changed_layers():
         return generate("qwen3", "off", False)
 
 
+def encode_with_changed_layers():
+    """The same for CLIP's fused layer, with a function on the weight of a norm."""
+    first, second, *_ = _encoder("clip-l").cond_stage_model.clip_l.transformer.text_model.encoder.layers
+    _encoder("clip-l").load_model()
+    with (
+        first.mlp.register_forward_hook(lambda _, __, output: -output),
+        mock.patch.object(second.layer_norm2, "weight_function", [torch.neg]),
+    ):
+        return encode("clip-l")
+
+
 def see(kind, activation):
     config = {"model_type": kind, "hidden_act": activation, "image_size": 56, "patch_size": 14, "num_channels": 3}
     vision = comfy.clip_vision.ClipVisionModel(CLIP | config | {"projection_dim": 128})

@@ -67,7 +67,7 @@ def fuse_decoding(llama: ModuleType, edit: Editor) -> None:
                 return decoded
         return original(self, x, attention_mask, freqs_cis, optimized_attention, past_key_value)
 
-    callees = [*decoding.callees, (attention, "attention_pytorch")]
+    callees = [*decoding.layers.callees, (attention, "attention_pytorch")]
     edit.restate(llama.TransformerBlock, also=callees)(forward)
     edit.restate(llama.TransformerBlockGemma2, also=callees)(forward)
 

@@ -10,6 +10,7 @@ from ..backend import private
 from ..backend.devices import NAME
 from ..kernels.core.view import Unsupported
 from .decoder import Decoder, DecoderWeights
+from .encoder import Encoder, EncoderWeights
 from .norm import adaptive_layer_norm, adaptive_rms_norm, channel_norm
 from .rope import Rope
 from .transformer import geglu, joined_attention
@@ -17,6 +18,8 @@ from .transformer import geglu, joined_attention
 __all__ = [
     "Decoder",
     "DecoderWeights",
+    "Encoder",
+    "EncoderWeights",
     "Rope",
     "Unsupported",
     "adaptive_layer_norm",

@@ -16,10 +16,8 @@ from ..kernels.core.plan import Plan
 from ..kernels.core.view import View
 from ..kernels.norm.rows import Mode, normalise_rows
 from ..kernels.rotary.rotate import Norm, rotate
-from .transformer import gated, split_heads
+from .transformer import Projection, gated, split_heads
 
-Projection = tuple[Any, ...]
-"""A linear layer, as the arguments that follow its input."""
 Gain = tuple[Any, float] | None
 """An RMS norm's gain and epsilon, where the model has that norm."""
 
