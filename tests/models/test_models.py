@@ -78,6 +78,7 @@ CASES = [
     Case(("text:encode", "umt5"), {"linear", "attention"}),
     *(Case(("text:encode", name), TRANSFORMER) for name in ("qwen3", "gemma3")),
     *(Case(("text:encode", name), TRANSFORMER, slow=True) for name in ("qwen2.5-vl", "qwen3-vl", "gemma2")),
+    Case(("text:encode_with_changed_layers",), TRANSFORMER),
     Case(("text:generate_with_changed_layers",), ROTARY, slow=True),
     Case(("text:see", "clip_vision_model", "gelu"), UNET, slow=True),
     Case(("text:see", "siglip_vision_model", "gelu_pytorch_tanh"), UNET, slow=True),
@@ -289,6 +290,11 @@ def test_training_a_lora(run, architecture, bypass):
     actual, expected = run(FP32, ("training:train", architecture, bypass), {"attention", "linear", "reduction"})
     assert_agree(FP32, actual, expected)
     assert actual.replayed and not actual.not_replayed
+
+
+@pytest.mark.slow
+def test_training_with_the_default_optimiser(run):
+    assert_agree(FP32, *run(FP32, ("training:train_with_adamw",), {"attention", "linear", "reduction"}))
 
 
 def test_replayed_training_follows_each_batch(run):

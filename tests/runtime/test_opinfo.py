@@ -98,8 +98,17 @@ def unscaled(x):
     return x, torch._amp_update_scale_(scale, found.int(), found, 2.0, 0.5, 1)
 
 
+def adam_steps(x):
+    x, step = x.clone(), torch.ones((), dtype=torch.float32, device=x.device)
+    settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-3}
+    for function in (torch._fused_adam_, torch._fused_adamw_):
+        function([x], [x + 1], [x * 2], [x * x], [], [step], **settings, amsgrad=False, maximize=False)
+    return x
+
+
 OPERATORS += [
     besides("loss scaling", unscaled, 5),
+    besides("adam", adam_steps, 5),
     besides("shifts", shifts, 7),
     besides("rebound", rebound, 3),
     besides("fold", lambda x: functional.fold(x, (4, 5), 2), 8, 12),

@@ -52,6 +52,11 @@ def train_on_a_data_set():
     return train("flux", False, 4, grad_accumulation_steps=2)
 
 
+def train_with_adamw():
+    """Only the losses, as Adam takes a whole step along a gradient that is mere rounding."""
+    return train("flux", False, optimizer="AdamW", learning_rate=1e-3)[:1]
+
+
 def train_in_the_models_type():
     """The loss is divided as when 32 pictures of 1024² are accumulated, whose gradients are that small.
 

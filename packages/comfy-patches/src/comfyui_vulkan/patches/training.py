@@ -1,4 +1,4 @@
-"""Replay for Train LoRA. A graph holds a batch's forward and backward pass, and returns its loss and gradients."""
+"""Train LoRA with less Python: a step is tens of thousands of small operators."""
 
 import copy
 import sys
@@ -13,10 +13,22 @@ from comfyui_vulkan.patching import Editor
 from comfyui_vulkan.replay.replayer import Replayer
 from comfyui_vulkan.replay.run import replaying
 
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 _ALREADY_CHOSEN = -1  # a size of data set that no option has, so that none is indexed again
 
 
+def fuse_adam(train: ModuleType, edit: Editor) -> None:
+    @edit.wrap(train)
+    def _create_optimizer(original: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer = original(*args, **kwargs)
+        if type(optimizer) in _ADAMS and train.comfy.model_management.get_torch_device().type == "vk":
+            groups = [group | {"fused": True, "foreach": None} for group in optimizer.param_groups]
+            return type(optimizer)(groups, fused=True)
+        return optimizer
+
+
 def replay_training_steps(train: ModuleType, edit: Editor) -> None:
+    """A graph holds a batch's forward and backward pass, and returns its loss and gradients."""
     replayers: dict[Any, Replayer] = {}
 
     @edit.wrap(train.TrainSampler)
