@@ -126,8 +126,8 @@ def measure(server: Server, case: Case, rounds: int) -> tuple[float, Outcome]:
         return server.run(case.workflow(replace(case.settings, **changes), functools.partial(usual_node, server)))
 
     steps = case.settings.steps
-    run(steps=2)  # loads the model and compiles the kernels
-    outcomes = [run(seed=2 + number) for number in range(rounds)]
+    run(steps=3)  # loads the model and compiles the kernels
+    outcomes = [run(seed=2 + number) for number in range(rounds if case.most else 1)]
     seconds = min(outcome.seconds for outcome in outcomes)
     if case.workflow is training:
         seconds = (seconds - run(steps=1).seconds) / (steps - 1)
@@ -156,7 +156,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.prompts", description=__doc__)
     parser.add_argument("only", nargs="?", default="", metavar="REGEX", help=f"to choose among {', '.join(CASES)}")
     parser.add_argument("--reference", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--rounds", type=int, default=2, help="timed prompts for each case")
+    parser.add_argument("--rounds", type=int, default=2, help="timed prompts for each case that has a limit")
     parser.add_argument("--tiny", action="store_true", help="shrunk models and pictures, to try this out")
     options = parser.parse_args()
     cases = {
