@@ -20,6 +20,7 @@ from modelutils.storage.writer import Sink, Writer
 Progress = Callable[[int, int], None]  # (done, total) in bytes; raise from it to cancel
 Container = Callable[[Path, Mapping[str, str], Mapping[str, Spec]], AbstractContextManager[Sink]]
 CPU = torch.device("cpu")
+_THREADS_BESIDE_A_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,17 @@ def _dropping_frames() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def _few_threads(device: torch.device) -> Iterator[None]:
+    """Beside a GPU, PyTorch's threads only copy. Between copies they spin, and take the cores of those that read."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(before if device == CPU else min(before, _THREADS_BESIDE_A_GPU))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def in_order(units: Iterable[Unit]) -> list[Unit]:
     """Safetensors allows no gaps, so units of odd size go last, where they cannot misalign the others."""
     return sorted(units, key=lambda unit: -min(8, unit.write_bytes & -unit.write_bytes or 8))
@@ -114,6 +126,7 @@ def execute(job: Job, units: Sequence[Unit], sink: Sink | None, device: torch.de
     progress(done, total)
     with (
         torch.no_grad(),
+        _few_threads(device),
         streams.WriteBehind(sink, largest) as output,
         closing(streams.read_ahead(requests, largest, pin=device.type == "cuda")) as loaded,
     ):

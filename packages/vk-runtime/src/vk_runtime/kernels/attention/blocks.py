@@ -12,6 +12,7 @@ from .workgroup import GROUP_KEYS, Block, Engines, MmaBlock, SimtBlock, for_bloc
 # By the largest head that they serve, the fastest on an H100 first. The last is the leanest.
 _MMA: dict[int, list[Block]] = {
     48: [
+        MmaBlock(m=128, n=64, subgroups=4, prefetches_both=True),
         MmaBlock(m=128, n=128, subgroups=8),
         MmaBlock(m=128, n=64, subgroups=4),
         MmaBlock(m=128, n=64, subgroups=8),
