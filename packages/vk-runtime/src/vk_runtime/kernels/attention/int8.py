@@ -7,7 +7,7 @@ import torch
 
 from ..core.arguments import Argument, Divisor, Index, Read, Write
 from ..core.expression import formula
-from ..core.integers import ceil_div
+from ..core.integers import ceil_div, round_up
 from ..core.kernel import BYTE_COST, Kernel
 from ..core.plan import Plan
 from ..core.view import View
@@ -19,7 +19,7 @@ from ..gemm.quantize import quantize
 from ..gemm.workgroup import matrix_shape
 from ..reduction.reduce import SUM, reduce
 from .flash import INT8_KIND
-from .workgroup import GROUP_KEYS, GROUP_ROWS, Engines
+from .workgroup import GROUP_KEYS, GROUP_ROWS, LONGEST_TILE, Engines
 
 HEAD_MULTIPLE = 32  # the longest K of any matrix core
 
@@ -62,7 +62,7 @@ def quantized(plan: Plan, view: View, rows_per_scale: int, *, smoothed: bool) ->
 def packed_values(plan: Plan, view: View, columns: int) -> View:
     """[*batch, keys, size] as pack_values.comp lays it out, in rows of 4 * `columns` bytes."""
     *batch, keys, size = view.shape
-    head_groups, threads = ceil_div(keys, GROUP_KEYS), 128
+    head_groups, threads = round_up(keys, LONGEST_TILE) // GROUP_KEYS, 128
     groups = math.prod(batch) * head_groups
     packed = plan.empty((*batch, head_groups * GROUP_ROWS, 4 * columns), torch.int8)
     arguments: dict[str, Argument] = {

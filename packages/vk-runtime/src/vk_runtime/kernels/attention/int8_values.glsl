@@ -8,34 +8,35 @@
 const uint GROUPS = SLICE / WORDS_AT_ONCE, V_ROWS = GROUPS * GROUP_ROWS, V_CHUNKS = V_SIZE / 4;
 
 v_Chunk v_chunks[(V_ROWS * V_CHUNKS + THREADS - 1) / THREADS];
+uint p_words[OWN_M][OWN_N / 4];
 float p_scales[OWN_M];
 
 // The row sum is that of the codes, so that the weights still add up to one.
 void exponentiate(uint i, float tile_max) {
     float sum = 0.0;
-    UNROLLED(j, OWN_N) {
-        precise float rounded = fma(exp2((scores[i][j] - tile_max) * exponent_scale), 255.0, ROUNDER - 128.0);
-        precise float code = rounded - (ROUNDER - 128.0);
-        scores[i][j] = rounded;
-        sum += code;
+    UNROLLED(word, OWN_N / 4) {
+        vec4 p;
+        UNROLLED(e, 4) p[e] = exp2((scores[i][4 * word + e] - tile_max) * exponent_scale);
+        precise vec4 rounded = fma(p, vec4(255.0), vec4(ROUNDER - 128.0)), codes = rounded - (ROUNDER - 128.0);
+        p_words[i][word] = low_bytes(rounded);
+        sum += codes.x + codes.y + codes.z + codes.w;
     }
     p_scales[i] = exp2((tile_max - row_max[i]) * exponent_scale);
     row_sum[i] = fma(sum, p_scales[i], row_sum[i]);
 }
 
-uint p_word(uint i, uint j) {
-    return low_bytes(vec4(scores[i][j], scores[i][j | 1], scores[i][j | 2], scores[i][j | 3]));
-}
+uint p_word(uint i, uint j) { return p_words[i][j / 4]; }
 
-// Groups past the end repeat the last, and are masked.
+// A slice's rows are adjacent, and V is padded to whole tiles.
 void prefetch_values(uint first_key, uint slice) {
-    uint first = first_key / GROUP_KEYS + slice * GROUPS, last = (args.keys - 1) / GROUP_KEYS;
-    EACH_CHUNK(i, V_ROWS, V_CHUNKS,
-        uint later = GROUPS == 1 ? 0 : row / GROUP_ROWS;
-        v_chunks[i] = v_fetch(v_row(head, (min(first + later, last) - later) * GROUP_ROWS + row), chunk * CHUNK))
+    v_Row first = v_row(head, (first_key / GROUP_KEYS + slice * GROUPS) * GROUP_ROWS);
+    EACH_CHUNK(i, V_ROWS, V_CHUNKS, v_chunks[i] = v_fetch(first, (i * THREADS + thread) * CHUNK))
 }
 
-void store_values() { EACH_CHUNK(i, V_ROWS, V_CHUNKS, tiles[V_START + row * V_PITCH + chunk] = v_bytes(v_chunks[i])) }
+void store_values() {
+    EACH_CHUNK(i, V_ROWS, V_CHUNKS,
+        tiles[V_START + (V_PITCH == V_CHUNKS ? i * THREADS + thread : row * V_PITCH + chunk)] = v_bytes(v_chunks[i]))
+}
 
 void multiply_slice(uint first_run) {
     UNROLLED(number, GROUPS) {

@@ -101,7 +101,7 @@ void reduce_rows(inout float values[OWN_M], bool sum) {
     barrier();
 }
 
-// The online softmax, which leaves P in `scores`. Each thread keeps its own share of the row sum until the end.
+// The online softmax, which leaves P for p_word(). Each thread keeps its own share of the row sum until the end.
 void softmax(uint first_key) {
     if (needs_masking(first_key)) UNROLLED(i, OWN_M) UNROLLED(j, OWN_N) {
         scores[i][j] = masked(scores[i][j], first_query + row_of(i), first_key + column_of(j));

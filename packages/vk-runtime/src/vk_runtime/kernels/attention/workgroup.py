@@ -23,6 +23,7 @@ from . import fragments
 
 GROUP_KEYS, GROUP_ROWS = 64, 18
 """In int8, this many keys share the scales of V, and take this many rows of words: see pack_values.comp."""
+LONGEST_TILE = 128  # of keys, in any block
 _LARGEST_LIGHT_HEAD = 64  # up to here registers are not what limits the kernel on matrix cores
 
 
@@ -143,6 +144,7 @@ def _simt(plan: Plan, engines: Engines, block: SimtBlock, v_size: int) -> Workgr
     tile, scores = block.tile, for_tile(plan.adapter, engines.qk, block.tile)
     columns = round_up(v_size, tile.workers_n)
     p_pitch, v_pitch = tile.m // 4 + 1, ceil_div(columns, 4)
+    assert LONGEST_TILE % tile.n == 0
     at_once = GROUP_KEYS // 4 if engines.pv.is_int8 else block.slice
     v_rows = block.slice // at_once * GROUP_ROWS if engines.pv.is_int8 else block.slice
     quads = max(scores.shared_quads, block.slice * p_pitch + v_rows * v_pitch)
