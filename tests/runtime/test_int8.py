@@ -25,6 +25,7 @@ def launched(function, *args, **kwargs):
     result = function(*args, **kwargs)
     counts = vk_runtime.statistics.take()
     assert not counts["cpu"]
+    counts["gpu"].pop("probe", None)  # of the matrices' layout, by whichever test comes first
     return result, counts["gpu"]
 
 
